@@ -1,6 +1,7 @@
 """What programs and saved files rely on. A line here may be added to, and never changed."""
 
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -115,3 +116,14 @@ def test_stored_files_still_load(version):
     program = torch.export.load(folder / "program.pt2").module()
     torch.testing.assert_close(program(IDS), fresh["sinusoidal"](IDS))
     assert results.load(folder / "benchmark.json")["rows"][0]["microseconds"]["cpp"][1] > 0
+
+
+@pytest.mark.parametrize("version", sorted(each.name for each in STORED.iterdir()))
+def test_stored_patched_models_still_load(version):
+    """Between them they hold every role and schedule."""
+    pytest.importorskip("transformers")
+    stored = torch.load(STORED / version / "patched.pt", weights_only=False)
+    for model, names, inputs, expected in stored.values():
+        for each in (model, pickle.loads(pickle.dumps(model))):
+            torch.testing.assert_close(each(**inputs)[0], expected, rtol=0, atol=1e-5)
+            assert pe.hf.unpatch(each) == names
