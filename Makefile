@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
-SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := setup.py pyproject.toml pe_kernels/core/interface.py $(wildcard csrc/*.* csrc/*/*.*)
 NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
@@ -21,8 +21,9 @@ test: $(VENV)/libraries
 test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	$(OLDEST)/bin/python -m pe_kernels check
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
-	  tests/test_autograd.py tests/test_compatibility.py tests/test_differential.py \
-	  tests/test_gpu_builds.py -k "not (sm_80 or sm_100 or gfx942 or planted)"
+	  tests/core tests/ops/test_autograd.py tests/test_compatibility.py \
+	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
+	  -k "not (sm_80 or sm_100 or gfx942 or planted)"
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --slow -m slow $(ARGS)
@@ -34,11 +35,11 @@ lint: $(VENV)/test-packages
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 sanitize: $(VENV)/libraries
-	$(BIN)/python -m pytest -q tests/test_other_builds.py -k sanitizers
+	$(BIN)/python -m pytest -q tests/backends/test_other_builds.py -k sanitizers
 
 stress: $(VENV)/libraries
 	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
-	  "tests/test_differential.py::test_drawn_calls[cpp]"
+	  "tests/backends/test_differential.py::test_drawn_calls[cpp]"
 
 faults: $(VENV)/libraries
 	$(BIN)/python -m tests.support.plant_faults
@@ -57,13 +58,15 @@ report: $(VENV)/libraries
 
 # Uses the torch of $(PYTHON), and no network.
 ARCHITECTURE = -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')"
+RECORD = $(PYTHON) -m benchmarks.gpu_record $(RESULTS)/gpu-record.json
 
 gpu:
 	@$(PYTHON) $(HAS_GPU) || { echo "make gpu needs a GPU, and $(PYTHON) has no torch that sees one"; exit 1; }
 	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) $(ARCHITECTURE)) $(PYTHON) setup.py -q build_ext --inplace
-	$(PYTHON) -m pe_kernels check
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m pytest -q $(PARALLEL) --slow -m gpu
-	$(PYTHON) $(BENCH) --device=cuda $(call save,gpu)
+	$(RECORD) check $(PYTHON) -m pe_kernels check
+	OMP_NUM_THREADS=1 PE_KERNELS_TEST_ALL=1 PYTHONPATH=$(CURDIR):$$PYTHONPATH \
+	  $(RECORD) tests $(PYTHON) -m pytest -q $(PARALLEL) --slow -m gpu
+	$(RECORD) benchmarks $(PYTHON) $(BENCH) --device=cuda --save=$(RESULTS)/gpu.json
 
 clean:
 	rm -rf $(VENV) $(OLDEST) build *.egg-info pe_kernels/*.so

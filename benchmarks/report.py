@@ -1,20 +1,31 @@
-"""Turns benchmarks/results into the tables and charts of docs/benchmarks.md: make report"""
+"""Turns benchmarks/results into the tables and charts in docs/: make report"""
 
 import math
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks import results
+from benchmarks import gpu_record, results
+from benchmarks.results import table
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = {"cpu": "CPU", "cpu-huge-pages": "CPU, huge pages for all", "gpu": "GPU"}
 GROUPS = [(op, direction) for op in ("embed", "rotary") for direction in ("forward", "backward")]
 PASSES = {"forward": "forward", "backward": "with backward"}
+
+TABLES_HEAD = """# Benchmark tables
+
+`make report` writes this page from the saved results. [Benchmarks](benchmarks.md) has the method.
+
+`embed` is batch x length x width, of a vocabulary; `add` is the same on an existing tensor.
+`rotary` is batch x (q heads + k heads) x length x width. A rival's column is its time over ours,
+and ± is half the range between our quartiles.
+The main shapes are those also measured with backward.
+"""
 
 Row = dict[str, Any]
 
@@ -46,11 +57,6 @@ def duration(microseconds: float) -> str:
     return f"{microseconds:.3g} µs" if microseconds < 999.5 else f"{microseconds / 1000:.4g} ms"
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    rule = ["---"] * labels + ["---:"] * (len(head) - labels)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
-
-
 def machines(runs: dict[str, Row]) -> str:
     def line(name: str, machine: Row) -> list[str]:
         versions = ", ".join(" ".join(each) for each in machine["versions"].items())
@@ -61,20 +67,32 @@ def machines(runs: dict[str, Row]) -> str:
 
 
 def summary(runs: dict[str, Row]) -> str:
-    rivals, lines = ["naive", "eager", "torch.compile", "clone"], []
+    ops = dict.fromkeys(op for op, _ in GROUPS)
+    groups = [(f"{op}, {PASSES[way]}", ("main", op, way)) for op, way in GROUPS]
+    groups += [(f"{op}, one token", ("token", op)) for op in ops]
+
+    def cell(rows: list[Row]) -> str:
+        ratios = [mean_ratio(rows, rival) for rival in ("eager", "torch.compile", "clone")]
+        return " / ".join(number(each) for each in ratios if each)
+
+    lines = [
+        [label, *(cell(select(run, *which)) for run in runs.values())] for label, which in groups
+    ]
+    return table(["Against eager / torch.compile / clone", *map(RUNS.get, runs)], lines)
+
+
+def new_lengths(runs: dict[str, Row]) -> str:
+    lines = []
     for name, run in runs.items():
-        groups = [(f"{op}, {PASSES[way]}", select(run, "main", op, way)) for op, way in GROUPS]
-        groups += [(f"{op}, one token", select(run, "token", op)) for op in ("embed", "rotary")]
-        for label, rows in groups:
-            if rows:
-                lines.append(
-                    [RUNS[name], label, *(number(mean_ratio(rows, each)) for each in rivals)]
-                )
-    return table(["Run", "Operation", *rivals], lines, 2)
+        for row in select(run, "new length"):
+            new, repeated = (row["microseconds"][each][1] for each in ("new", "repeated"))
+            times = [duration(new), duration(repeated), number(new / repeated)]
+            lines.append([RUNS[name], row["workload"], *times])
+    return table(["Run", "Call", "New length", "Repeated", "Ratio"], lines, 2)
 
 
 def details(run: Row) -> str:
-    rows = [row for row in run["rows"] if row["suite"] != "step"]
+    rows = [row for row in run["rows"] if row["suite"] not in ("step", "new length")]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
     lines = []
     for row in rows:
@@ -149,17 +167,34 @@ def length_chart(runs: dict[str, Row]) -> Figure:
     return figure
 
 
+def tables_page(runs: dict[str, Row]) -> str:
+    sections = {
+        "Machines": machines(runs),
+        "Share of a training step": "The examples' Transformer, with AdamW. The share is the time "
+        "of the embedding and of every layer's\nrotation, forward and backward, over that of the "
+        f"whole step.\n\n{training_step(runs)}",
+        "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "
+        f"almost none of it.\n\n{new_lengths(runs)}",
+        "Peak memory, in MB": memory(runs),
+        "Time against length": "`embed` of one sequence in bfloat16, at the widths in the tables "
+        "below.\n\n![Time against length](images/length.png)",
+        **{f"Every shape: {RUNS[name]}": details(run) for name, run in runs.items()},
+    }
+    return TABLES_HEAD + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+
+
+def fill(page: Path, name: str, part: str) -> None:
+    head, rest = page.read_text(encoding="utf-8").split(f"<!-- {name} -->")
+    tail = rest[rest.index("<!-- end -->") :]
+    page.write_text(f"{head}<!-- {name} -->\n\n{part}\n\n{tail}", encoding="utf-8")
+
+
 def main() -> None:
     paths = {name: results.DIRECTORY / f"{name}.json" for name in RUNS}
     runs = {name: results.load(path) for name, path in paths.items() if path.exists()}
-    parts = {name: details(run) for name, run in runs.items()}
-    parts |= {make.__name__: make(runs) for make in (machines, summary, memory, training_step)}
-    page = DOCS / "benchmarks.md"
-    text = page.read_text(encoding="utf-8")
-    for name, part in parts.items():
-        head, rest = text.split(f"<!-- {name} -->")
-        text = f"{head}<!-- {name} -->\n\n{part}\n\n{rest[rest.index('<!-- end -->') :]}"
-    page.write_text(text, encoding="utf-8")
+    (DOCS / "benchmark-tables.md").write_text(tables_page(runs), encoding="utf-8")
+    fill(DOCS / "benchmarks.md", "summary", summary(runs))
+    fill(DOCS / "backends.md", "gpu_runs", gpu_record.table())
     speed_chart(runs).savefig(DOCS / "images/speed.png", dpi=110)
     length_chart(runs).savefig(DOCS / "images/length.png", dpi=110)
 

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import statistics
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +59,9 @@ def load(path: Path) -> dict[str, Any]:
     if saved.get("format") != FORMAT:
         raise ValueError(f"{path} must have format {FORMAT}, got {saved.get('format')}")
     return saved
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """Markdown, with the columns after the first ``labels`` aligned right."""
+    rule = ["---"] * labels + ["---:"] * (len(head) - labels)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import contenders, measure, results, step, workloads
+from benchmarks import contenders, measure, new_lengths, results, step, workloads
 from benchmarks.contenders import Contender
 
 ROUNDS = 15
@@ -130,5 +130,31 @@ def test_share_of_a_training_step(
     label, dtype, everyone = step.contenders(device)
     row: dict[str, Any] = {"suite": "step", "workload": label, "dtype": dtype, "pass": "backward"}
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), rounds=5)
+    benchmark.extra_info.update(row)
+    rows.append(row)
+
+
+@pytest.mark.benchmark(timer=Clock.read)
+@pytest.mark.parametrize("name", new_lengths.CALLS)
+def test_a_length_not_seen_before(
+    benchmark: Any,
+    rows: list[dict[str, Any]],
+    pytestconfig: pytest.Config,
+    device: torch.device,
+    name: str,
+) -> None:
+    if pytestconfig.getoption("--shape"):
+        pytest.skip("only the given shapes were asked for")
+    times: dict[str, list[float]] = {"repeated": [], "new": []}
+
+    def one_round() -> None:
+        for label, seconds in new_lengths.seconds(name, device).items():
+            times[label].append(seconds)
+        Clock.now += times["new"][-1]
+
+    benchmark.pedantic(one_round, rounds=4 * ROUNDS)
+    row: dict[str, Any] = {"suite": "new length", "workload": name, "dtype": "float32"}
+    row["pass"] = "forward"
+    row["microseconds"] = {label: results.summary(each) for label, each in times.items()}
     benchmark.extra_info.update(row)
     rows.append(row)

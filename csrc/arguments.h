@@ -1,26 +1,9 @@
-// What Python tells a kernel. pe_kernels/backends/structs.py mirrors every struct here.
-//
-// Sizes and strides count elements. Python has checked everything that does not depend on a
-// tensor's values; kernels check the ids and the rows of a learned table.
+// A call as the kernels read it, put together from the structs that Python sends.
 #pragma once
 
-#include <cstdint>
-
-#define PE_EXPORT extern "C" __attribute__((visibility("default")))
+#include "interface.h"  // written by the build, from pe_kernels/core/interface.py
 
 namespace pe {
-
-enum Type : int64_t { kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kInt32, kInt64 };
-enum Kind : int64_t { kNone, kSinusoidal, kRotary, kLearned, kNormalized };
-enum Pairing : int64_t { kCopy, kHalf, kInterleaved };
-enum Status : int { kOk = 0, kBadId = -1, kBadPosition = -2, kNoMemory = -3 };
-
-// The rows of the wave table. Each has `slots` 32-bit entries: one per pair for a rotation and
-// one per channel for a sinusoid, then zeros.
-enum Field { kStepLow, kStepHigh, kPhase, kGain, kRate, kAxis };
-
-constexpr int kMaxRuns = 16;
-constexpr int kMaxAxes = 16;
 
 struct BFloat16 {
   uint16_t bits;
@@ -29,41 +12,29 @@ struct Float16 {
   uint16_t bits;
 };
 
-struct Strides {
-  int64_t batch, seq, head;
+// Calls body with a value of the element type that `type` names.
+template <class Body>
+static inline __attribute__((always_inline)) auto with_type(int64_t type, Body body) {
+  if (type == kBfloat16) return body(BFloat16{});
+  if (type == kFloat16) return body(Float16{});
+  return body(float{});
+}
+
+static inline int64_t element_size(int64_t type) { return type == kFloat32 ? 4 : 2; }
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Rounding to bfloat16 relies on a NaN having no payload.
+static inline float narrowed(double value) { return value == value ? value : __builtin_nanf(""); }
+
+// Every number of a call but its offset.
+struct Geometry : RowOptions, TokenSizes, LookupSizes {
+  Operand operands[2];
+  int64_t id_type, table_type;
+  float scale, ramp_length;
 };
 
-// One input with its output, as (batch, seq, head, channels). All heads share a position, so a
-// batch whose rows share their positions arrives as heads. With ids, `in` steps through the ids.
-struct Stream {
-  int64_t batch, heads;
-  Strides in, out;
-};
-
-// An optional tensor over (batch, seq).
-struct Index {
-  int64_t type, batch, seq;
-};
-
-// Adjacent channels that a rotation pairs in one way, or copies.
-struct Run {
-  int64_t pairing, channel, width, slot;
-};
-
-struct Geometry {
-  int64_t kind, type, width, length;
-  Stream streams[2];
-  int64_t id_type, rows, row_stride, unencoded_id;
-  int64_t counting;  // 1 where the index along seq is added to the position
-  Index positions, offsets;
-  int64_t axes, axis_stride;
-  int64_t table_type, table_rows, table_stride;
-  int64_t slots, unit_gain, inverse, run_count;
-  Run runs[kMaxRuns];
-  float scale, divisor;  // the latter of kNormalized
-};
-
-// What changes from call to call.
 struct Buffers {
   const void* in[2];  // with ids, in[0] is the weight
   void* out[2];
@@ -72,15 +43,25 @@ struct Buffers {
   int64_t offset;
 };
 
-// The weight gradient. Token t is entry t of the contiguous ids, and its gradient is the row at
-// (t / inner / middle, t / inner % middle, t % inner).
-struct RowSums {
-  int64_t type, out_type, width, tokens, rows, skipped_id;
-  int64_t middle, inner;
-  int64_t strides[3];
-  const void* grad;
-  void* out;
-  float scale;
-};
+static inline Geometry geometry_of(const EncodeOptions& options, const EncodeSizes& sizes,
+                                   const EncodeBuffers& buffers) {
+  Geometry g{options.rows, sizes.tokens, sizes.lookup, {sizes.x, sizes.k}};
+  g.id_type = options.id_type;
+  g.table_type = options.table_type;
+  g.scale = narrowed(buffers.scale);
+  g.ramp_length = options.ramp_length;
+  return g;
+}
+
+static inline Buffers buffers_of(const EncodeBuffers& buffers) {
+  Buffers io{{buffers.x, buffers.k}, {buffers.out, buffers.k_out}};
+  io.ids = buffers.ids;
+  io.table = buffers.table;
+  io.positions = buffers.positions;
+  io.offsets = buffers.offsets;
+  io.waves = static_cast<const uint32_t*>(buffers.waves);
+  io.offset = buffers.offset;
+  return io;
+}
 
 }  // namespace pe

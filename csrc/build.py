@@ -7,6 +7,7 @@ supported version of both.
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 CSRC = Path(__file__).resolve().parent
+INTERFACE = CSRC.parent / "pe_kernels/core/interface.py"
 
 # Kernels fuse a multiply and an add only where they say so: the same bits on every path.
 HOST_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden"]
@@ -48,7 +50,7 @@ def ninja(
         return shlex.join(command).replace("$", "$$")
 
     lines = [
-        f"rule compile\n  command = {words(compiler)} $flags -MMD -MF $out.d -c $in -o $out",
+        f"rule compile\n  command = {words(compiler)} -I. $flags -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d\n  deps = gcc",
         f"rule link\n  command = {words(compiler)} $in {words(link)} -o $out",
         f"build {name}: link {' '.join(f'{each}.o' for each in objects)}",
@@ -57,10 +59,17 @@ def ninja(
         path = re.sub(r"([$ :])", r"$\1", str(source))
         lines.append(f"build {each}.o: compile {path}\n  flags = {words(flags)}")
     directory.mkdir(parents=True, exist_ok=True)
+    _write_header(directory / "interface.h")
     (directory / "build.ninja").write_text("\n".join(lines) + "\n")
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
     subprocess.run([program, "-C", str(directory), *jobs], check=True)
     return directory / name
+
+
+def _write_header(path: Path) -> None:
+    text = runpy.run_path(str(INTERFACE))["header"]()
+    if not path.exists() or path.read_text() != text:  # or ninja would rebuild everything
+        path.write_text(text)
 
 
 def host_compiler() -> list[str]:

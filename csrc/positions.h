@@ -39,9 +39,9 @@ PE_INLINE Position split(double value) {
 }
 
 PE_INLINE uint64_t read_offset(const Geometry& g, const Buffers& io, int64_t b, int64_t s) {
-  if (g.offsets.type == kAbsent) return io.offset;
-  const int64_t at = b * g.offsets.batch + s * g.offsets.seq;
-  return static_cast<uint64_t>(io.offset) + read_integer(io.offsets, g.offsets.type, at);
+  if (g.offset_type == kAbsent) return io.offset;
+  const int64_t at = b * g.offset_batch + s * g.offset_seq;
+  return static_cast<uint64_t>(io.offset) + read_integer(io.offsets, g.offset_type, at);
 }
 
 // kReal says that positions may be floating-point; without it no such code is compiled.
@@ -49,14 +49,14 @@ template <bool kReal>
 PE_INLINE Position read_position(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
                                  int64_t axis = 0) {
   Position p{g.counting ? static_cast<uint64_t>(s) : 0, 0.0f};
-  if (g.positions.type != kAbsent) {
-    const int64_t at = b * g.positions.batch + s * g.positions.seq + axis * g.axis_stride;
-    if (kReal && g.positions.type == kFloat32) {
+  if (g.position_type != kAbsent) {
+    const int64_t at = b * g.position_batch + s * g.position_seq + axis * g.position_axis;
+    if (kReal && g.position_type == kFloat32) {
       p = split(static_cast<const float*>(io.positions)[at]);
-    } else if (kReal && g.positions.type == kFloat64) {
+    } else if (kReal && g.position_type == kFloat64) {
       p = split(static_cast<const double*>(io.positions)[at]);
     } else {
-      p.whole = read_integer(io.positions, g.positions.type, at);
+      p.whole = read_integer(io.positions, g.position_type, at);
     }
   }
   p.whole += read_offset(g, io, b, s);
@@ -64,7 +64,7 @@ PE_INLINE Position read_position(const Geometry& g, const Buffers& io, int64_t b
 }
 
 PE_INLINE float normalized(const Geometry& g, Position p) {
-  return (static_cast<float>(static_cast<int64_t>(p.whole)) + p.fraction) / g.divisor;
+  return (static_cast<float>(static_cast<int64_t>(p.whole)) + p.fraction) / g.ramp_length;
 }
 
 PE_INLINE bool outside(int64_t row, int64_t rows) {

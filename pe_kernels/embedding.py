@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from pe_kernels import checks, ops
+from pe_kernels.core import checks
+from pe_kernels.core.spec import MAX_WIDTH, NONE
 from pe_kernels.encodings import Encoding, Learned
-from pe_kernels.ops import validate
-from pe_kernels.spec import MAX_WIDTH, NONE
+from pe_kernels.ops.encode import encode
 
 _ENCODINGS = "a Sinusoidal, Rotary, Axial, Learned, Normalized or None"
 
@@ -65,7 +65,7 @@ def embed(
     if encode_padding is not True or sparse is not False:
         checks.flag("encode_padding", encode_padding)
         checks.flag("sparse", sparse)
-    return ops.encode(
+    return encode(
         weight, None, ids, table, text, positions, offset, seq_dim, scale,
         padding_idx, encode_padding, sparse,
     )[0]  # fmt: skip
@@ -102,7 +102,7 @@ class Embedding(nn.Embedding):
         if encoding is not None:
             if not isinstance(encoding, Encoding):
                 raise checks.wrong_type("encoding", encoding, _ENCODINGS)
-            validate.channels("the embedding", width, encoding._spec)
+            encoding._spec.check_width("the embedding", width)
         if isinstance(encoding, Learned) and encoding.embedding_dim != width:
             raise ValueError(
                 f"the embedding must have {encoding.embedding_dim} channels, got {width}"

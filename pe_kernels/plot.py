@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pe_kernels import checks
+from pe_kernels.core import checks
 from pe_kernels.encodings import Axial, Learned, Rotary, Sinusoidal
 
 try:

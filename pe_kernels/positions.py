@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pe_kernels import checks
-from pe_kernels.spec import MAX_AXES
+from pe_kernels.core import checks, private
+from pe_kernels.core.interface import MAX_AXES
 
 __all__ = ["from_mask", "grid", "packed"]
 
@@ -80,7 +80,7 @@ def grid(*sizes: int, device: torch.device | str | int | None = None) -> Tensor:
 
 
 def _free_to_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or private.may_be_transformed(x):
         return False
     return type(x) is Tensor and x.is_cpu
 

@@ -31,11 +31,11 @@ class Encoder {
   Encoder(const Geometry& g, const Buffers& io, float* memory)
       : g(g), io(io), terms(g, io, memory), tile(memory + Terms::scratch_size(g)) {}
 
-  Status run(int stream, int part, int parts) {
-    const Stream& x = g.streams[stream];
+  Status run(int operand, int part, int parts) {
+    const Operand& x = g.operands[operand];
     if (x.batch == 0) return kOk;
     // Where heads are adjacent, one position serves a stretch of memory and needs no tile.
-    const bool heads_inner = x.heads > 1 && (g.length == 1 || x.out.head < x.out.seq);
+    const bool heads_inner = x.heads > 1 && (g.length == 1 || x.out_head < x.out_seq);
     int64_t span = heads_inner ? 1 : least(tile_tokens(g), g.length);
     int64_t group = heads_inner ? most(1, kTaskElements / g.width) : kOpenHeads;
     const auto tasks_in = [&] {
@@ -43,7 +43,11 @@ class Encoder {
     };
     // Shares are whole tasks, so there must be enough for them to come out even.
     while (parts > 1 && tasks_in() < 16 * parts && span * group > 1) {
-      (span > Terms::kSpan || group == 1 ? span : group) /= 2;
+      if (span > Terms::kSpan || group == 1) {
+        span /= 2;
+      } else {
+        group /= 2;
+      }
     }
     group = divide_up(x.heads, divide_up(x.heads, group));
     const int64_t tiles = divide_up(g.length, span), groups = divide_up(x.heads, group);
@@ -51,8 +55,8 @@ class Encoder {
     const int64_t begin = tasks_in() * part / parts, end = tasks_in() * (part + 1) / parts;
 
     // A sinusoid that no other row shares is cheaper to add as it is made.
-    fused = g.kind == kSinusoidal && x.heads == 1 && g.axes == 1 && g.positions.type != kFloat32 &&
-            g.positions.type != kFloat64 && (x.batch == 1 || varies_by_batch());
+    fused = g.kind == kSinusoidal && x.heads == 1 && g.axes == 1 && g.position_type != kFloat32 &&
+            g.position_type != kFloat64 && (x.batch == 1 || varies_by_batch());
     rows_ahead = divide_up(kBytesAhead, g.width * sizeof(T));
     int64_t b = begin / inner / outer, o = begin / inner % outer, i = begin % inner;
     for (int64_t task = begin; task < end; ++task) {
@@ -60,17 +64,20 @@ class Encoder {
       const int64_t tokens = least(span, g.length - s), heads = least(group, x.heads - h);
       if (!fused && !fill_tile(b, s, tokens)) return kBadPosition;
       for (int64_t n = 0; n < (heads_inner ? 1 : heads); ++n) {
-        if (!encode(stream, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}))
+        if (!encode(operand, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}))
           return kBadId;
       }
-      if (++i == inner) i = 0, ++o;
-      if (o == outer) o = 0, ++b;
+      if (++i < inner) continue;
+      i = 0;
+      if (++o < outer) continue;
+      o = 0;
+      ++b;
     }
     return kOk;
   }
 
  private:
-  bool varies_by_batch() const { return g.positions.batch != 0 || g.offsets.batch != 0; }
+  bool varies_by_batch() const { return g.position_batch != 0 || g.offset_batch != 0; }
 
   // Keeps the tile while tasks ask for the same tokens.
   bool fill_tile(int64_t b, int64_t s, int64_t count) {
@@ -84,17 +91,21 @@ class Encoder {
   }
 
   // False for a bad id.
-  bool encode(int stream, const Line line) {
-    const Stream& x = g.streams[stream];
-    const T* const source = static_cast<const T*>(io.in[stream]);
-    const int64_t at = line.b * x.in.batch + line.s * x.in.seq + line.h * x.in.head;
-    const int64_t to = line.b * x.out.batch + line.s * x.out.seq + line.h * x.out.head;
-    Rows<T> rows{source, static_cast<T*>(io.out[stream]) + to, tile, line.count};
-    rows.in_step = line.along_heads ? x.in.head : x.in.seq;
-    rows.out_step = line.along_heads ? x.out.head : x.out.seq;
+  bool encode(int operand, const Line line) {
+    const Operand& x = g.operands[operand];
+    const T* const source = static_cast<const T*>(io.in[operand]);
+    const int64_t at = line.b * x.in_batch + line.s * x.in_seq + line.h * x.in_head;
+    const int64_t to = line.b * x.out_batch + line.s * x.out_seq + line.h * x.out_head;
+    Rows<T> rows{source, static_cast<T*>(io.out[operand]) + to, tile, line.count};
+    rows.in_step = line.along_heads ? x.in_head : x.in_seq;
+    rows.out_step = line.along_heads ? x.out_head : x.out_seq;
     rows.term_step = line.along_heads ? 0 : Terms::token_size(g);
     rows.ahead = rows_ahead * rows.in_step * sizeof(T);
-    if (g.id_type == kAbsent && !fused) return rows.in += at, encode_rows(g, rows), true;
+    if (g.id_type == kAbsent && !fused) {
+      rows.in += at;
+      encode_rows(g, rows);
+      return true;
+    }
 
     const int64_t reach = line.along_heads ? x.heads - line.h : g.length - line.s;
     for (int64_t i = 0; i < line.count; ++i) {
@@ -108,7 +119,8 @@ class Encoder {
         const int64_t skip = i + rows_ahead < reach ? rows_ahead * rows.in_step : 0;
         const uint64_t next = read_integer(io.ids, g.id_type, start + skip);
         row.ahead = (next - id) * g.row_stride * sizeof(T);
-        start = id * g.row_stride, unencoded = id == g.unencoded_id;
+        start = id * g.row_stride;
+        unencoded = id == g.unencoded_id;
       }
       row.in += start;
       if (unencoded) {

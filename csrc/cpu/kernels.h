@@ -5,6 +5,12 @@
 
 namespace pe {
 
+struct RowSums : SumOptions, GradientRows {
+  const void* grad;
+  void* out;
+  float scale;
+};
+
 // Tokens grouped by id: row r sums order[starts[r]] up to order[starts[r + 1]].
 struct Groups {
   const int64_t *starts, *order;

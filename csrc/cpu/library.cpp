@@ -26,19 +26,16 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
 CountThreads count_threads = nullptr;
 ParallelFor parallel_for = nullptr;
 
-// Level 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
-const Kernels& kernels_up_to([[maybe_unused]] int level) {
+const Kernels& kernels_up_to([[maybe_unused]] int64_t cap) {
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (level >= 2 && avx512) return kernels_avx512;
-  if (level >= 1 && avx2) return kernels_avx2;
+  if (cap >= kAvx512 && avx512) return kernels_avx512;
+  if (cap >= kAvx2 && avx2) return kernels_avx2;
 #endif
   return kernels_baseline;
 }
-
-int64_t element_size(int64_t type) { return type == kFloat32 ? 4 : 2; }
 
 // Faulting in a fresh output 4 KB at a time costs more than computing it.
 void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -103,40 +100,47 @@ float* scratch(int64_t floats) {
   return static_cast<float*>(block.data);
 }
 
-PE_EXPORT int64_t pe_struct_bytes() { return sizeof(Geometry) + sizeof(Buffers) + sizeof(RowSums); }
+PE_EXPORT int64_t pe_interface_digest() { return kDigest; }
 
-PE_EXPORT void pe_use_threads(CountThreads count, ParallelFor run) {
-  parallel_for = run, count_threads = count;
+PE_EXPORT void pe_use_threads(void* count, void* run) {
+  count_threads = reinterpret_cast<CountThreads>(count);
+  parallel_for = reinterpret_cast<ParallelFor>(run);
 }
 
-PE_EXPORT const char* pe_instruction_set(int level) { return kernels_up_to(level).name; }
+PE_EXPORT const char* pe_instruction_set(int64_t cap) { return kernels_up_to(cap).name; }
 
-PE_EXPORT int pe_encode(const Geometry* g, const Buffers* io, int level) {
+PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
+                        const EncodeBuffers* buffers, const Target* target) {
+  const Geometry g = geometry_of(*options, *sizes, *buffers);
+  const Buffers io = buffers_of(*buffers);
   int64_t total = 0;
   for (int n = 0; n < 2; ++n) {
-    const Stream& x = g->streams[n];
-    const int64_t bytes = x.batch * x.heads * g->length * g->width * element_size(g->type);
-    ask_for_huge_pages(io->out[n], bytes);
+    const Operand& x = g.operands[n];
+    const int64_t bytes = x.batch * x.heads * g.length * g.width * element_size(g.type);
+    ask_for_huge_pages(io.out[n], bytes);
     total += bytes;
   }
-  const Kernels& kernels = kernels_up_to(level);
+  const Kernels& kernels = kernels_up_to(target->instruction_set);
   return in_parallel(total,
-                     [&](int part, int parts) { return kernels.encode(*g, *io, part, parts); });
+                     [&](int part, int parts) { return kernels.encode(g, io, part, parts); });
 }
 
-PE_EXPORT int pe_sum_rows(const RowSums* a, const void* ids, int id_type, int level) {
-  const std::unique_ptr<int64_t[]> memory(new (std::nothrow) int64_t[a->rows + 2 + a->tokens]);
+PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
+                          const SumBuffers* buffers, const Target* target) {
+  const RowSums a{*options, sizes->grad, buffers->grad, buffers->out, narrowed(buffers->scale)};
+  const std::unique_ptr<int64_t[]> memory(new (std::nothrow) int64_t[a.rows + 2 + a.tokens]);
   if (!memory) return kNoMemory;
-  int64_t *starts = memory.get(), *order = starts + a->rows + 2;
-  const Status status = id_type == kInt64
-                            ? group_tokens(*a, static_cast<const int64_t*>(ids), starts, order)
-                            : group_tokens(*a, static_cast<const int32_t*>(ids), starts, order);
+  int64_t *starts = memory.get(), *order = starts + a.rows + 2;
+  const void* const ids = buffers->ids;
+  const Status status = a.id_type == kInt64
+                            ? group_tokens(a, static_cast<const int64_t*>(ids), starts, order)
+                            : group_tokens(a, static_cast<const int32_t*>(ids), starts, order);
   if (status) return status;
-  const int64_t row_bytes = a->width * element_size(a->out_type);
-  ask_for_huge_pages(a->out, a->rows * row_bytes);
-  const Kernels& kernels = kernels_up_to(level);
-  return in_parallel((a->rows + a->tokens) * row_bytes, [&](int part, int parts) {
-    return kernels.sum_rows(*a, {starts, order}, part, parts);
+  const int64_t row_bytes = a.width * element_size(a.out_type);
+  ask_for_huge_pages(a.out, a.rows * row_bytes);
+  const Kernels& kernels = kernels_up_to(target->instruction_set);
+  return in_parallel((a.rows + a.tokens) * row_bytes, [&](int part, int parts) {
+    return kernels.sum_rows(a, {starts, order}, part, parts);
   });
 }
 

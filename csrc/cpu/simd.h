@@ -254,19 +254,7 @@ PE_INLINE void store_each(T* to, int64_t size, Value value) {
   }
 }
 
-// Calls body with a value of the element type that `type` names.
-template <class Body>
-PE_INLINE auto with_type(int64_t type, Body body) {
-  if (type == kBFloat16) return body(BFloat16{});
-  if (type == kFloat16) return body(Float16{});
-  return body(float{});
-}
-
 #define PE_LAMBDA __attribute__((always_inline))
-
-PE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-PE_INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-PE_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Asks for the memory `bytes` past an element. That need not exist.
 PE_INLINE void prefetch(const void* element, uint64_t bytes) {

@@ -23,10 +23,10 @@ void sum_channels(const RowSums& a, Groups groups, int64_t row, int64_t first, i
   const auto gradient = [&](int64_t place) {
     const int64_t t = groups.order[place];
     const T* const base = static_cast<const T*>(a.grad) + first;
-    if (a.inner == a.tokens) return base + t * a.strides[2];
+    if (a.inner == a.tokens) return base + t * a.inner_stride;
     const int64_t rest = t / a.inner;
-    return base + rest / a.middle * a.strides[0] + rest % a.middle * a.strides[1] +
-           t % a.inner * a.strides[2];
+    return base + rest / a.middle * a.outer_stride + rest % a.middle * a.middle_stride +
+           t % a.inner * a.inner_stride;
   };
   const float scale = a.scale;
   for (int64_t place = begin; place < end; ++place) {
@@ -57,7 +57,11 @@ Status sum_rows(const RowSums& a, Groups groups, int part, int parts) {
   int64_t row = 0;
   for (int64_t past = a.rows; past - row > 1;) {
     const int64_t middle = (row + past) / 2;
-    (cost_before(middle) <= begin ? row : past) = middle;
+    if (cost_before(middle) <= begin) {
+      row = middle;
+    } else {
+      past = middle;
+    }
   }
   const auto sum = with_type(a.type, [&](auto in) {
     return with_type(a.out_type,

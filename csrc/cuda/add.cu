@@ -62,14 +62,14 @@ struct GivenTerm : Term {
   uint64_t offset, positions[kInFlight] = {};
 
   PE_METHOD GivenTerm(const Geometry& g, const Buffers& io, int channel, int64_t b, int64_t s)
-      : given(static_cast<const int64_t*>(io.positions) + b * g.positions.batch +
-              s * g.positions.seq),
+      : given(static_cast<const int64_t*>(io.positions) + b * g.position_batch +
+              s * g.position_seq),
         offset(read_offset(g, io, b, s)) {
     waves.load(g, io, channel, true);
   }
 
   PE_METHOD void prepare(const Geometry& g, int left) {
-    PE_UNROLL for (int r = 0; r < kInFlight; ++r, given += g.positions.seq) {
+    PE_UNROLL for (int r = 0; r < kInFlight; ++r, given += g.position_seq) {
       if (r < left) positions[r] = *given;
     }
   }
@@ -117,7 +117,8 @@ PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling
   Walk<T, kSource> walk;
   if (!walk.template locate<kAlongSeq>(g, io, tiling, 0)) return;
   const int channel = lane_index() * V;
-  walk.source += channel, walk.out += channel;
+  walk.source += channel;
+  walk.out += channel;
 
   Terms terms(g, io, channel, walk.b, walk.s);
   float term[V] = {};
@@ -162,7 +163,7 @@ auto lean_add(const Geometry& g, const Tiling& tiling) {
 int launch_add(const Geometry& g, const Buffers& io, const Tiling& tiling, void* stream) {
   return with_type(g.type, [&](auto element) {
     using T = decltype(element);
-    auto kernel = tiling.grid.wide ? general_add<T, kWide<T>>(tiling) : general_add<T, 1>(tiling);
+    auto kernel = tiling.wide ? general_add<T, kWide<T>>(tiling) : general_add<T, 1>(tiling);
     if (tiling.lean)
       kernel = g.id_type ? lean_add<T, kLookup>(g, tiling) : lean_add<T, kDirect>(g, tiling);
     return launch_grid(kernel, tiling.grid, stream, g, io, tiling);

@@ -59,7 +59,10 @@ PE_INLINE void read(const void* from, uint32_t* words) {
 template <int kBytes>
 PE_INLINE void write(void* to, const uint32_t* words) {
   if constexpr (kBytes == 16) {
-    *static_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+    // Given a uint4, nvcc 13 splits some stores of an unrolled loop into four.
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
   } else if constexpr (kBytes == 8) {
     *static_cast<uint2*>(to) = make_uint2(words[0], words[1]);
   } else if constexpr (kBytes == 4) {
@@ -75,18 +78,6 @@ int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void* stream,
            const Arguments&... arguments) {
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
   return cudaLaunchKernel(kernel, grid, block, pointers, 0, static_cast<cudaStream_t>(stream));
-}
-
-// Runs `body` with `device` current, and puts the previous one back.
-template <class Body>
-int on_device(int device, Body body) {
-  int previous = device;
-  if (const cudaError_t error = cudaGetDevice(&previous)) return error;
-  if (previous == device) return body();
-  if (const cudaError_t error = cudaSetDevice(device)) return error;
-  const int status = body();
-  cudaSetDevice(previous);
-  return status;
 }
 
 // Fails if the library has no code for the device, or the driver is too old for it.

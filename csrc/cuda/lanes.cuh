@@ -7,7 +7,7 @@
 #define PE_DEVICE_HEADER "device.cuh"
 #endif
 #include PE_DEVICE_HEADER
-#include "launch.h"
+#include "tiling.h"
 
 namespace pe {
 
@@ -94,9 +94,9 @@ struct Walk {
 
   // False for a thread past the end.
   template <bool kAlongSeq>
-  PE_METHOD bool locate(const Geometry& g, const Buffers& io, const Tiling& tiling, int stream) {
-    const Items& items = tiling.items[stream];
-    const Stream& x = g.streams[stream];
+  PE_METHOD bool locate(const Geometry& g, const Buffers& io, const Tiling& tiling, int operand) {
+    const Items& items = tiling.items[operand];
+    const Operand& x = g.operands[operand];
     b = item_index<Index>(items.first_block);
     if (b >= static_cast<Index>(items.count) ||
         lane_index() >= static_cast<int>(tiling.grid.lanes)) {
@@ -107,18 +107,21 @@ struct Walk {
     const bool heads_inner = static_cast<int>(items.heads_inner);
     Index h = heads_inner ? inner : middle;
     s = heads_inner ? middle : inner;
-    (kAlongSeq ? s : h) *= walk;
+    if constexpr (kAlongSeq) {
+      s *= walk;
+    } else {
+      h *= walk;
+    }
     const Index remaining = kAlongSeq ? g.length - s : x.heads - h;
     left = remaining < walk ? remaining : walk;
-    const auto offset = [&](const Strides& by) {
-      return uint64_t{b} * static_cast<Index>(by.batch) + uint64_t{s} * static_cast<Index>(by.seq) +
-             uint64_t{h} * static_cast<Index>(by.head);
+    const auto offset = [&](Index batch, Index seq, Index head) {
+      return uint64_t{b} * batch + uint64_t{s} * seq + uint64_t{h} * head;
     };
-    id_at = offset(x.in);
-    source = static_cast<const T*>(io.in[stream]) + (gathers(g) ? 0 : id_at);
-    out = static_cast<T*>(io.out[stream]) + offset(x.out);
-    in_step = kAlongSeq ? x.in.seq : x.in.head;
-    out_step = kAlongSeq ? x.out.seq : x.out.head;
+    id_at = offset(x.in_batch, x.in_seq, x.in_head);
+    source = static_cast<const T*>(io.in[operand]) + (gathers(g) ? 0 : id_at);
+    out = static_cast<T*>(io.out[operand]) + offset(x.out_batch, x.out_seq, x.out_head);
+    in_step = kAlongSeq ? x.in_seq : x.in_head;
+    out_step = kAlongSeq ? x.out_seq : x.out_head;
     return true;
   }
 
@@ -130,7 +133,8 @@ struct Walk {
   PE_METHOD void next(const Geometry& g, const Buffers& io, const T** rows, bool* unencoded) {
     if (!gathers(g)) {
       PE_UNROLL for (int r = 0; r < kRows; ++r, source += in_step) {
-        rows[r] = source, unencoded[r] = false;
+        rows[r] = source;
+        unencoded[r] = false;
       }
       return;
     }
@@ -153,24 +157,16 @@ struct Walk {
 // Reads or writes V elements of a type that is known only at run time.
 template <int V>
 PE_INLINE void load_as(int type, const void* data, int64_t at, float* values) {
-  if (type == kBFloat16) load_floats<BFloat16, V>(data, at, values);
+  if (type == kBfloat16) load_floats<BFloat16, V>(data, at, values);
   if (type == kFloat16) load_floats<Float16, V>(data, at, values);
   if (type == kFloat32) load_floats<float, V>(data, at, values);
 }
 
 template <int V>
 PE_INLINE void store_as(int type, void* data, int64_t at, const float* values) {
-  if (type == kBFloat16) Packet<BFloat16, V>::store(static_cast<BFloat16*>(data) + at, values);
+  if (type == kBfloat16) Packet<BFloat16, V>::store(static_cast<BFloat16*>(data) + at, values);
   if (type == kFloat16) Packet<Float16, V>::store(static_cast<Float16*>(data) + at, values);
   if (type == kFloat32) Packet<float, V>::store(static_cast<float*>(data) + at, values);
-}
-
-// Calls body with a value of the element type that `type` names.
-template <class Body>
-int with_type(int64_t type, Body body) {
-  if (type == kBFloat16) return body(BFloat16{});
-  if (type == kFloat16) return body(Float16{});
-  return body(float{});
 }
 
 template <class... Arguments>

@@ -1,4 +1,4 @@
-// The CUDA library's C interface. Positive results are CUDA errors.
+// The CUDA library's C interface. Kernels go to the calling thread's current device.
 
 #include "lanes.cuh"
 
@@ -6,22 +6,21 @@ namespace pe {
 
 PE_KERNEL probe() {}
 
-PE_EXPORT int64_t pe_struct_bytes() {
-  return sizeof(Geometry) + sizeof(Buffers) + sizeof(RowSums) + sizeof(Tiling) + sizeof(Sorted);
-}
+PE_EXPORT int64_t pe_interface_digest() { return kDigest; }
 
-PE_EXPORT const char* pe_describe_error(int status) { return describe_error(status); }
+PE_EXPORT const char* pe_describe_error(int64_t status) { return describe_error(status); }
 
-PE_EXPORT int pe_can_run() { return can_run(probe); }
+PE_EXPORT int64_t pe_can_run() { return can_run(probe); }
 
-PE_EXPORT int pe_encode(const Geometry* g, const Buffers* io, const Tiling* tiling, int device,
-                        void* stream) {
-  const auto launcher = g->kind == kRotary ? launch_rotate : launch_add;
-  return on_device(device, [&] { return launcher(*g, *io, *tiling, stream); });
-}
+int launch_add(const Geometry&, const Buffers&, const Tiling&, void* stream);
+int launch_rotate(const Geometry&, const Buffers&, const Tiling&, void* stream);
 
-PE_EXPORT int pe_sum_rows(const RowSums* a, const Sorted* sorted, int device, void* stream) {
-  return on_device(device, [&] { return launch_sum_rows(*a, *sorted, stream); });
+PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
+                        const EncodeBuffers* buffers, const Target* target) {
+  const Geometry g = geometry_of(*options, *sizes, *buffers);
+  const Buffers io = buffers_of(*buffers);
+  const auto launcher = g.kind == kRotary ? launch_rotate : launch_add;
+  return launcher(g, io, tile(g, io, target->busy_threads), target->stream);
 }
 
 }  // namespace pe

@@ -8,7 +8,7 @@
 
 namespace pe {
 
-constexpr int kHeads = 8;
+constexpr int kHeads = kMaxWalk;
 
 // Where a lane's two packets lie, and the slots that turn each half of its pairs.
 struct PairLane {
@@ -29,9 +29,11 @@ PE_INLINE PairLane find_lane(const Geometry& g) {
   PairLane found{channel + lane * V, channel + lane * V + half, {slot + lane * V, 0}};
   found.slots[1] = found.slots[0] + V / 2;
   if (pairing == kInterleaved && V == 1) {
-    found.first = channel + 2 * lane, found.second = found.first + 1;
+    found.first = channel + 2 * lane;
+    found.second = found.first + 1;
   } else if (pairing == kInterleaved) {
-    found.slots[0] = slot + lane * (V / 2), found.slots[1] = found.slots[0] + (half >> 1);
+    found.slots[0] = slot + lane * (V / 2);
+    found.slots[1] = found.slots[0] + (half >> 1);
   }
   found.turns = pairing != kCopy;
   found.has_second = V > 1 || found.second < channel + width;  // a copied run may be odd
@@ -65,7 +67,8 @@ PE_KERNEL rotate(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Til
   const bool is_k = blockIdx.x >= static_cast<uint32_t>(tiling.items[1].first_block);
   if (!walk.template locate<false>(g, io, tiling, is_k)) return;
   const PairLane lane = find_lane<V>(g);
-  walk.source += lane.first, walk.out += lane.first;
+  walk.source += lane.first;
+  walk.out += lane.first;
   const int apart = lane.second - lane.first;
 
   // The rows are asked for before the angles, so that the two waits overlap.
@@ -104,9 +107,9 @@ int launch_rotate(const Geometry& g, const Buffers& io, const Tiling& tiling, vo
     using T = decltype(element);
     constexpr int V = kWide<T>;
     auto kernel = rotate<T, 1, false, false>;
-    if (tiling.grid.wide && tiling.pairing == kInterleaved) {
+    if (tiling.wide && tiling.pairing == kInterleaved) {
       kernel = tiling.lean ? rotate<T, V, true, true> : rotate<T, V, true, false>;
-    } else if (tiling.grid.wide) {
+    } else if (tiling.wide) {
       kernel = tiling.lean ? rotate<T, V, false, true> : rotate<T, V, false, false>;
     }
     return launch_grid(kernel, tiling.grid, stream, g, io, tiling);

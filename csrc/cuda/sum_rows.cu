@@ -8,6 +8,14 @@
 
 namespace pe {
 
+struct RowSums : SumOptions, Chunks {
+  int64_t lanes;
+  const void *grad, *ids;
+  const int64_t *order, *starts;
+  void* out;
+  float *partials, scale;
+};
+
 template <int V>
 PE_INLINE void write_row(const RowSums& a, int64_t row, int channel, float* sum) {
   PE_UNROLL for (int i = 0; i < V; ++i) sum[i] *= a.scale;
@@ -15,13 +23,13 @@ PE_INLINE void write_row(const RowSums& a, int64_t row, int channel, float* sum)
 }
 
 template <class T, int V>
-PE_KERNEL sum_chunks(PE_ARGUMENT RowSums a, PE_ARGUMENT Sorted sorted) {
-  const int64_t chunk = item_index(), begin = chunk << sorted.chunk_shift;
-  if (begin >= a.tokens || lane_index() >= sorted.grid.lanes) return;
-  const int64_t full = (chunk + 1) << sorted.chunk_shift, end = full < a.tokens ? full : a.tokens;
+PE_KERNEL sum_chunks(PE_ARGUMENT RowSums a) {
+  const int64_t chunk = item_index(), begin = chunk << a.shift;
+  if (begin >= a.tokens || lane_index() >= a.lanes) return;
+  const int64_t full = (chunk + 1) << a.shift, end = full < a.tokens ? full : a.tokens;
   const int channel = lane_index() * V;
   const auto key = [&](int64_t at) {
-    return outside(at, a.tokens) ? -1 : read_integer(sorted.keys, sorted.key_type, at);
+    return outside(at, a.tokens) ? -1 : read_integer(a.ids, a.id_type, at);
   };
   int64_t id = key(begin);
   bool continued = key(begin - 1) == id;
@@ -30,43 +38,43 @@ PE_KERNEL sum_chunks(PE_ARGUMENT RowSums a, PE_ARGUMENT Sorted sorted) {
     int64_t rows[kInFlight] = {}, following[kInFlight];
     Packet<T, V> x[kInFlight];
     PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-      if (at + r < end) rows[r] = sorted.order[at + r];
+      if (at + r < end) rows[r] = a.order[at + r];
     }
     PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-      x[r].load(static_cast<const T*>(a.grad) + rows[r] * sorted.stride + channel);
+      x[r].load(static_cast<const T*>(a.grad) + rows[r] * a.stride + channel);
     }
     PE_UNROLL for (int r = 0; r < kInFlight; ++r) following[r] = key(at + r + 1);
     PE_UNROLL for (int r = 0; r < kInFlight && at + r < end; ++r) {
       PE_UNROLL for (int i = 0; i < V; ++i) sum[i] += x[r][i];
       if (following[r] == id && at + r + 1 < end) continue;
       if (continued || following[r] == id) {
-        Packet<float, V>::store(sorted.partials + (2 * chunk + !continued) * a.width + channel,
-                                sum);
+        Packet<float, V>::store(a.partials + (2 * chunk + !continued) * a.width + channel, sum);
       } else if (!outside(id, a.rows) && id != a.skipped_id) {
         write_row<V>(a, id, channel, sum);
       }
       PE_UNROLL for (int i = 0; i < V; ++i) sum[i] = 0;
-      id = following[r], continued = false;
+      id = following[r];
+      continued = false;
     }
   }
 }
 
 template <int V>
-PE_KERNEL finish_rows(PE_ARGUMENT RowSums a, PE_ARGUMENT Sorted sorted) {
+PE_KERNEL finish_rows(PE_ARGUMENT RowSums a) {
   const int64_t row = item_index();
-  if (row >= a.rows || lane_index() >= sorted.grid.lanes) return;
+  if (row >= a.rows || lane_index() >= a.lanes) return;
   const int channel = lane_index() * V;
-  const int64_t begin = sorted.starts[row], end = sorted.starts[row + 1];
-  const int first = begin >> sorted.chunk_shift, last = (end - 1) >> sorted.chunk_shift;
+  const int64_t begin = a.starts[row], end = a.starts[row + 1];
+  const int first = begin >> a.shift, last = (end - 1) >> a.shift;
   float sum[V] = {};
   if (begin == end || row == a.skipped_id) {
     store_as<V>(a.out_type, a.out, row * a.width + channel, sum);
   } else if (first < last) {
-    load_floats<float, V>(sorted.partials, (2 * first + 1) * a.width + channel, sum);
+    load_floats<float, V>(a.partials, (2 * first + 1) * a.width + channel, sum);
     PE_ROLLED for (int chunk = first + 1; chunk <= last; chunk += kInFlight) {
       Packet<float, V> x[kInFlight];
       PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-        if (chunk + r <= last) x[r].load(sorted.partials + 2 * (chunk + r) * a.width + channel);
+        if (chunk + r <= last) x[r].load(a.partials + 2 * (chunk + r) * a.width + channel);
       }
       PE_UNROLL for (int r = 0; r < kInFlight && chunk + r <= last; ++r) {
         PE_UNROLL for (int i = 0; i < V; ++i) sum[i] += x[r][i];
@@ -79,16 +87,25 @@ PE_KERNEL finish_rows(PE_ARGUMENT RowSums a, PE_ARGUMENT Sorted sorted) {
   PE_REQUIRE(!stray, kBadId, "ids must be rows of the weight");
 }
 
-int launch_sum_rows(const RowSums& a, const Sorted& sorted, void* stream) {
+PE_EXPORT int pe_sum_sorted_rows(const SumOptions* options, const SortedSizes* sizes,
+                                 const SortedBuffers* buffers, const Target* target) {
+  RowSums a{*options, sizes->chunks};
+  a.grad = buffers->grad;
+  a.ids = buffers->ids;
+  a.order = static_cast<const int64_t*>(buffers->order);
+  a.starts = static_cast<const int64_t*>(buffers->starts);
+  a.out = buffers->out;
+  a.partials = static_cast<float*>(buffers->partials);
+  a.scale = buffers->scale;
   return with_type(a.type, [&](auto element) {
     using T = decltype(element);
-    const bool wide = sorted.grid.wide;
-    Grid chunks = sorted.grid;
-    chunks.blocks_x = sorted.chunk_blocks;
+    const bool wide = is_aligned(a.grad) && (a.stride | a.width) % kWide<T> == 0;
+    a.lanes = wide ? a.width / kWide<T> : a.width;
+    const Grid chunks = grid_for(a.lanes, divide_up(a.tokens, int64_t{1} << a.shift));
     const auto first = wide ? sum_chunks<T, kWide<T>> : sum_chunks<T, 1>;
-    if (const int status = launch_grid(first, chunks, stream, a, sorted)) return status;
-    const auto kernel = wide ? finish_rows<kWide<T>> : finish_rows<1>;
-    return launch_grid(kernel, sorted.grid, stream, a, sorted);
+    if (const int status = launch_grid(first, chunks, target->stream, a)) return status;
+    const auto second = wide ? finish_rows<kWide<T>> : finish_rows<1>;
+    return launch_grid(second, grid_for(a.lanes, a.rows), target->stream, a);
   });
 }
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pe_kernels import checks
 from pe_kernels.backends.base import Backend
+from pe_kernels.core import checks
 
 NAMES = ("cpp", "triton", "cuda", "reference")
 _CHOICES = ("auto", *NAMES)
@@ -26,7 +26,7 @@ class _State(threading.local):
 
 
 state = _State()
-loaded: dict[str, Backend] = {}
+loaded = {"reference": Backend()}
 
 
 def get(name: str) -> Backend:

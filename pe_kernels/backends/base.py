@@ -1,25 +1,37 @@
-"""What a backend is."""
+"""What a backend is. It launches kernels by their description, and knows no op."""
 
+import abc
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from pe_kernels.calls import Encode, SumRows
-from pe_kernels.spec import Spec
+from pe_kernels.backends.binding import Binding
 
-Plan = Callable[[Encode], list[Tensor]]
+# From a call and its outputs to a status, zero for success.
+Launch = Callable[[Any, list[Tensor]], int]
+# From a kernel's sizes to its launch.
+Launcher = Callable[[Any], Launch]
 
 
-class Backend(Protocol):
-    """Computes calls that have already been checked."""
+class Backend:
+    """As it stands, the reference: it has no kernels, so an op runs its formula."""
 
-    device_type: str | None  # None for any
+    device_type: str | None = None  # None for any
 
     def missing(self, index: int | None = None) -> str | None:
         """Why it cannot run, if it cannot. ``index`` names a GPU other than the current one."""
+        return None
 
-    def plan(self, call: Encode, spec: Spec) -> Plan:
-        """A function for every call with these shapes, strides, dtypes and options."""
 
-    def sum_rows(self, call: SumRows) -> Tensor: ...
+class KernelBackend(Backend, abc.ABC):
+    has_gpu_kernels: bool
+
+    @abc.abstractmethod
+    def launcher(self, binding: Binding, options: Any, device: torch.device) -> Launcher:
+        """For every call of ``binding.kernel`` with these options."""
+
+    def explain(self, status: int) -> Exception:
+        """The error for a status that does not blame an input."""
+        return MemoryError("pe_kernels could not allocate its working memory")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pe_kernels.core import private
+
 Build = Callable[..., tuple[Tensor, ...]]
 
 # A graph replays with raw addresses, and nothing tells us when the last one is gone.
@@ -22,14 +24,19 @@ class Constants:
 
     def hold(self, index: int) -> int:
         """Note a use on GPU ``index``, and return the handle of its current stream."""
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = private.current_stream(index)
+        if not self.tensors:
+            return stream
         if stream not in self._streams:
             for tensor in self.tensors:
                 tensor.record_stream(torch.cuda.current_stream(index))
             self._streams.add(stream)
-        if stream and self.tensors and torch._C._cuda_isCurrentStreamCapturing():
+        if stream and torch.cuda.is_current_stream_capturing():
             _captured.add(self)
         return stream
+
+
+NO_CONSTANTS = Constants(())
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,3 +59,11 @@ def resident(build: Build, device: torch.device, *args: Any) -> Constants:
 
     threading.Thread(target=elsewhere).start()
     return Constants(result.result())
+
+
+def held(build: Build, device: torch.device, *args: Any) -> tuple[Tensor, ...]:
+    """The ``resident`` tensors, for use on the current stream."""
+    constants = resident(build, device, *args)
+    if device.type == "cuda":
+        constants.hold(device.index)
+    return constants.tensors

@@ -3,54 +3,55 @@
 import ctypes
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pe_kernels import checks
-from pe_kernels.backends import native, structs
-from pe_kernels.backends.constants import Constants
-from pe_kernels.backends.kernels import KernelBackend, Launch
-from pe_kernels.backends.structs import Geometry, RowSums
-from pe_kernels.calls import Encode
+from pe_kernels.backends import native, packing
+from pe_kernels.backends.base import KernelBackend, Launch, Launcher
+from pe_kernels.backends.binding import Binding
+from pe_kernels.core import checks, private
+from pe_kernels.core.interface import InstructionSet, Target
 
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+INSTRUCTION_SETS = tuple(each.name.lower() for each in InstructionSet)
 
 
 def _share_threads(library: ctypes.CDLL) -> None:
-    libtorch = ctypes.CDLL(torch._C.__file__)
+    libtorch = private.libtorch()
     library.pe_use_threads(libtorch.torch_get_num_threads, libtorch.torch_parallel_for)
 
 
 class Cpp(KernelBackend):
     device_type = "cpu"
+    has_gpu_kernels = False
 
     def __init__(self, path: Path) -> None:
-        self.library = native.Library(path, "a C++ compiler", structs.BYTES, _share_threads)
+        self.library = native.Library(path, "a C++ compiler", _share_threads)
         cap = os.environ.get("PE_KERNELS_ISA") or INSTRUCTION_SETS[-1]
-        self._level = INSTRUCTION_SETS.index(checks.choice("PE_KERNELS_ISA", cap, INSTRUCTION_SETS))
+        self._cap = InstructionSet[checks.choice("PE_KERNELS_ISA", cap, INSTRUCTION_SETS).upper()]
 
     def missing(self, index: int | None = None) -> str | None:
         return self.library.problem
 
     def instruction_set(self) -> str:
         """The best that the processor has and ``PE_KERNELS_ISA`` allows."""
-        name = self.library.functions.pe_instruction_set
-        name.restype = ctypes.c_char_p
-        return str(name(self._level).decode())
+        return str(self.library.functions.pe_instruction_set(self._cap).decode())
 
-    def launcher(self, g: Geometry, waves: Constants, device: torch.device) -> Launch:
-        encode, level = self.library.functions.pe_encode, self._level
-        packed, table, buffers = bytes(g), native.address(waves), native.buffers
+    def launcher(self, binding: Binding, options: Any, device: torch.device) -> Launcher:
+        kernel, buffers = self.library.kernel(binding.kernel), packing.buffer_packer(binding)
+        packed_options, target = packing.pack(options), packing.pack(Target(self._cap))
+        pack_sizes = packing.flat_packer(binding.kernel.sizes)
 
-        def launch(call: Encode, outputs: list[Tensor], _alive: Constants = waves) -> int:
-            return encode(packed, buffers(call, outputs, table), level)  # type: ignore[no-any-return]
+        def for_sizes(sizes: Any) -> Launch:
+            packed_sizes = pack_sizes(*sum(sizes, ()))
 
-        return launch
+            def launch(call: Any, outputs: list[Tensor]) -> int:
+                return kernel(packed_options, packed_sizes, buffers(call, outputs), target)
 
-    def launch_sums(self, sums: RowSums, grad: Tensor, ids: Tensor, out: Tensor) -> int:
-        pointer, id_type = ctypes.c_void_p(ids.data_ptr()), structs.TYPES[ids.dtype]
-        return int(self.library.functions.pe_sum_rows(bytes(sums), pointer, id_type, self._level))
+            return launch
+
+        return for_sizes
 
 
 BACKEND = Cpp(native.installed("pe_cpu"))

@@ -1,31 +1,29 @@
-"""Loads the libraries built from ``csrc`` and hands them pointers."""
+"""Loads the libraries built from ``csrc``."""
 
 import ctypes
 import functools
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from pe_kernels.core import interface
 
-from pe_kernels.backends import structs
-from pe_kernels.backends.constants import Constants
-from pe_kernels.calls import Encode
-
-_pack = structs.BUFFERS.pack
+_CTYPES: dict[Any, Any] = {
+    None: None,
+    int: ctypes.c_int64,
+    str: ctypes.c_char_p,
+    interface.Address: ctypes.c_void_p,
+}
 
 
 class Library:
     """Loaded on first use. ``problem`` says why it could not be."""
 
     def __init__(
-        self,
-        path: Path,
-        tool: str,
-        struct_bytes: int,
-        set_up: Callable[[ctypes.CDLL], None] = lambda library: None,
+        self, path: Path, tool: str, set_up: Callable[[ctypes.CDLL], None] = lambda library: None
     ) -> None:
-        self.path, self._tool, self._struct_bytes, self._set_up = path, tool, struct_bytes, set_up
+        self.path, self._tool, self._set_up = path, tool, set_up
 
     @functools.cached_property
     def functions(self) -> ctypes.CDLL:
@@ -34,8 +32,15 @@ class Library:
         if _is_truncated(self.path):
             raise OSError(f"{self.path} is truncated; reinstall pe_kernels")
         library = ctypes.CDLL(str(self.path))
-        if library.pe_struct_bytes() != self._struct_bytes:
-            raise OSError(f"{self.path} is from another version; reinstall pe_kernels")
+        for name, (result, *parameters) in interface.FUNCTIONS.items():
+            if function := getattr(library, name, None):
+                function.restype = _CTYPES[result]
+                function.argtypes = [_CTYPES[each] for each in parameters]
+        built_for = getattr(library, "pe_interface_digest", None)
+        if built_for is None or built_for() != interface.digest():
+            raise OSError(
+                f"{self.path} was built for another version of pe_kernels; reinstall to rebuild it"
+            )
         self._set_up(library)
         return library
 
@@ -46,6 +51,10 @@ class Library:
         except (OSError, AttributeError) as error:
             return str(error)
         return None
+
+    def kernel(self, kernel: interface.Kernel) -> Callable[[bytes, bytes, bytes, bytes], int]:
+        """It takes packed options, sizes, buffers and target."""
+        return getattr(self.functions, f"pe_{kernel.name}")  # type: ignore[no-any-return]
 
 
 def installed(name: str) -> Path:
@@ -60,24 +69,3 @@ def _is_truncated(path: Path) -> bool:
         return False  # the loader's own error serves
     start, entry_size, entries = struct.unpack_from("<40xQ10xHH", header)
     return bool(path.stat().st_size < start + entry_size * entries)  # section headers come last
-
-
-def address(waves: Constants) -> int:
-    return waves.tensors[0].data_ptr() if waves.tensors else 0
-
-
-def buffers(call: Encode, outputs: list[Tensor], waves: int) -> bytes:
-    """A ``Buffers`` struct."""
-    x, k, ids, table, positions, offsets, offset = call[:7]
-    return _pack(
-        x.data_ptr(),
-        0 if k is None else k.data_ptr(),
-        outputs[0].data_ptr(),
-        0 if k is None else outputs[1].data_ptr(),
-        0 if ids is None else ids.data_ptr(),
-        0 if table is None else table.data_ptr(),
-        0 if positions is None else positions.data_ptr(),
-        0 if offsets is None else offsets.data_ptr(),
-        waves,
-        offset,
-    )

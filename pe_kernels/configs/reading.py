@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pe_kernels import checks
 from pe_kernels.configs import families
+from pe_kernels.core import checks
 
 Settings = dict[str, Any]
 

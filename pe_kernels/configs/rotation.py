@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from pe_kernels import checks
 from pe_kernels.configs import families, reading
 from pe_kernels.configs.reading import Settings
 from pe_kernels.configs.schedules import SCHEDULES, fraction, number, required
-from pe_kernels.spec import MAX_WIDTH
+from pe_kernels.core import checks
+from pe_kernels.core.spec import MAX_WIDTH
 
 
 def rotary_arguments(config: object, layer_type: str | None, seq_len: int | None) -> dict[str, Any]:

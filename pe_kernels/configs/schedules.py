@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from pe_kernels import checks, frequencies
+from pe_kernels.configs import frequencies
 from pe_kernels.configs.reading import Settings
+from pe_kernels.core import checks
 
 Schedule = tuple[list[float], float]  # frequencies and gain
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pe_kernels import checks, ops
+from pe_kernels.core import checks
+from pe_kernels.core.spec import Spec
 from pe_kernels.encodings.base import Periodic
 from pe_kernels.encodings.rotary import Rotary, rotate
 from pe_kernels.encodings.sinusoidal import Sinusoidal
-from pe_kernels.spec import Spec
+from pe_kernels.ops.encode import encode
 
 
 class Axial(Periodic):
@@ -68,7 +69,7 @@ class Axial(Periodic):
         if k is not None:
             raise TypeError("k is for an Axial of Rotary, got one for Sinusoidal")
         x, scale = checks.tensor("x", x), 1.0 if scale is None else scale
-        return ops.encode(x, None, None, None, self._text, positions, offset, seq_dim, scale)[0]
+        return encode(x, None, None, None, self._text, positions, offset, seq_dim, scale)[0]
 
     def table(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding alone, ``(*positions.shape[:-1], dim)``."""

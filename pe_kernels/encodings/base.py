@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pe_kernels import checks, ops
-from pe_kernels.spec import Spec, changed_fields, parse
+from pe_kernels.core import checks, private
+from pe_kernels.core.spec import Spec, changed_fields, parse
+from pe_kernels.ops.encode import encode
 
 
 class Encoding(nn.Module):
@@ -43,7 +44,7 @@ class Additive(Encoding):
             scale: Multiplies ``x``, not the encoding.
         """
         x, rows = checks.tensor("x", x), self._learned_rows()
-        return ops.encode(x, None, None, rows, self._text, positions, offset, seq_dim, scale)[0]
+        return encode(x, None, None, rows, self._text, positions, offset, seq_dim, scale)[0]
 
 
 class Periodic(Encoding):
@@ -83,17 +84,14 @@ class Periodic(Encoding):
             shape = shape[:-1]
         flat = positions.reshape(-1) if axes is None else positions.reshape(-1, axes)
         zeros = flat.new_zeros(dim, dtype=dtype).expand(flat.shape[0], dim)
-        return ops.encode(zeros, None, None, None, self._text, flat, 0, 0)[0].view(*shape, dim)
+        return encode(zeros, None, None, None, self._text, flat, 0, 0)[0].view(*shape, dim)
 
 
+@private.constant
 def _dim(text: str) -> int:
     return parse(text).dim
 
 
+@private.constant
 def _num_axes(text: str) -> int | None:
     return parse(text).num_axes
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-for _function in (_dim, _num_axes):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]

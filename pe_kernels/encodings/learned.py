@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pe_kernels import checks
+from pe_kernels.core import checks
+from pe_kernels.core.spec import LEARNED, MAX_WIDTH
 from pe_kernels.encodings.base import Additive
-from pe_kernels.spec import LEARNED, MAX_WIDTH
 
 
 class Learned(Additive, nn.Embedding):

@@ -1,7 +1,7 @@
 """The simplest baseline."""
 
+from pe_kernels.core.spec import Spec
 from pe_kernels.encodings.base import Additive
-from pe_kernels.spec import Spec
 
 
 class Normalized(Additive):

@@ -5,10 +5,11 @@ from typing import cast, overload
 
 from torch import Tensor
 
-from pe_kernels import checks, ops
 from pe_kernels.configs.rotation import rotary_arguments
+from pe_kernels.core import checks
+from pe_kernels.core.spec import Block, Spec
 from pe_kernels.encodings.base import Periodic
-from pe_kernels.spec import Block, Spec
+from pe_kernels.ops.encode import encode
 
 
 class Rotary(Periodic):
@@ -134,6 +135,6 @@ def rotate(
 ) -> Tensor | tuple[Tensor, Tensor]:
     checks.tensor("x", x)
     if k is None:
-        return ops.encode(x, None, None, None, text, positions, offset, seq_dim)[0]
-    x, k = ops.encode(x, checks.tensor("k", k), None, None, text, positions, offset, seq_dim)
+        return encode(x, None, None, None, text, positions, offset, seq_dim)[0]
+    x, k = encode(x, checks.tensor("k", k), None, None, text, positions, offset, seq_dim)
     return x, k

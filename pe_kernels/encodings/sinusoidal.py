@@ -6,8 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from pe_kernels.core.spec import Block, Spec
 from pe_kernels.encodings.base import Additive, Periodic
-from pe_kernels.spec import Block, Spec
 
 
 class Sinusoidal(Additive, Periodic):

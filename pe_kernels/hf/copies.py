@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pe_kernels import checks
+from pe_kernels.core import checks
 
 _HALVES = (torch.bfloat16, torch.float16)
 _ATTACHED = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")

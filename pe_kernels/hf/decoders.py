@@ -6,7 +6,7 @@ from torch import nn
 
 from pe_kernels.hf import copies, dry_run, probe, swap
 from pe_kernels.hf.refusal import probing
-from pe_kernels.hf.rotary import AttentionRole, Conventions, RotaryRole
+from pe_kernels.hf.rotary import AttentionRole, RotaryRole, RotaryState
 
 
 def changes(model: nn.Module) -> list[swap.Change]:
@@ -31,7 +31,7 @@ def changes(model: nn.Module) -> list[swap.Change]:
                         for kind, use in uses.items()
                     }
                     (tables,) = {use.tables for use in uses.values()}
-                result.append(swap.Change(name, rotary, RotaryRole, Conventions(found, tables)))
+                result.append(swap.Change(name, rotary, RotaryRole, RotaryState(found, tables)))
         for cls, functions in trace.callers.items():
             if issubclass(cls, PreTrainedModel):
                 raise ValueError(f"{cls.__name__} rotates outside its layers")

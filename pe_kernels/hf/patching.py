@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from pe_kernels import checks
+from pe_kernels.core import checks
 from pe_kernels.hf import decoders, sinusoids, swap
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from pe_kernels.hf import copies
 from pe_kernels.hf.dry_run import BATCH, LENGTH, Call, Use
-from pe_kernels.hf.rotary import Convention, Rotation
-from pe_kernels.hf.schedules import Fixed, Growing, Pairs, Schedule, Switched, Turn, signed
+from pe_kernels.hf.rotary import Convention, Positions
+from pe_kernels.hf.schedules import Fixed, Growing, Pairs, Rotation, Schedule, Switched, signed
 
 _SHORTEST, _LONGEST = 2, 2**24 + 1
 # The stock float32 angle is exact at a power of two, so a frequency that is off by its last bit
@@ -106,7 +106,7 @@ class _Probe:
             return Switched(short, long, last), lengths
         return Growing(short), lengths
 
-    def _measure(self, call: Call, seq_dim: int, length: int) -> Turn:
+    def _measure(self, call: Call, seq_dim: int, length: int) -> Rotation:
         """Read the rotation off unit vectors, in a call whose last position is ``length - 1``."""
         axes, width = self.axes or 1, call.shapes[0][-1]
         # Tokens: the origin, one step along each axis, and the one that sets the length.
@@ -125,7 +125,7 @@ class _Probe:
         # PhiMoE updates the first and then computes with the second.
         ladders = [rotary._buffers.get(prefix + name) for name in ("inv_freq", "original_inv_freq")]
         ladders = [each for each in ladders if each is not None]
-        return _read_turn(matrices[0], matrices[1:-1], ladders, self.axes is not None)
+        return _read_rotation(matrices[0], matrices[1:-1], ladders, self.axes is not None)
 
     def check(self, convention: Convention, call: Call, lengths: list[int], training: bool) -> None:
         """Compare on random tensors, with other positions for each row and axis."""
@@ -139,7 +139,7 @@ class _Probe:
             tensors = self._noise(call, seq_dim, count + 1)
             expected = self._run(stock, call, tensors, positions)
             given = positions if self.axes else positions[0]
-            actual = Rotation(convention, ours, given, self.layer_type).apply(call.form, tensors)
+            actual = Positions(convention, ours, given, self.layer_type).apply(call.form, tensors)
             for y, z in zip(expected, [actual] if len(tensors) == 1 else actual, strict=True):
                 error = (y - z).narrow(seq_dim, 0, count).abs().max() / y.abs().max()
                 if not error <= _TOLERANCE:
@@ -149,7 +149,9 @@ class _Probe:
                     )
 
 
-def _read_turn(origin: Tensor, steps: Tensor, ladders: list[Tensor], has_axes: bool) -> Turn:
+def _read_rotation(
+    origin: Tensor, steps: Tensor, ladders: list[Tensor], has_axes: bool
+) -> Rotation:
     """Each matrix has a row for each input channel. A wrong guess here fails the check."""
     width = len(origin)
     unzip = bool(origin.triu(1).any())
@@ -178,4 +180,4 @@ def _read_turn(origin: Tensor, steps: Tensor, ladders: list[Tensor], has_axes: b
         axes=tuple(angles.abs().argmax(0).tolist()) if has_axes else None,
         unzip=unzip,
     )
-    return Turn(pairs, inv_freq)
+    return Rotation(pairs, inv_freq)

@@ -64,14 +64,14 @@ class Convention:
     seq_dims: dict[Hashable, int]  # for each form of call that was checked
 
 
-class Rotation:
+class Positions:
     """The positions of one call of the model, and how to rotate by them."""
 
     def __init__(
         self, convention: Convention, module: nn.Module, positions: Tensor, layer_type: str | None
     ) -> None:
         self.seq_dims = convention.seq_dims
-        self.turn = convention.schedule.pick(module, positions, layer_type)
+        self.rotate = convention.schedule.pick(module, positions, layer_type)
         if convention.axes is not None:
             positions = positions.expand(convention.axes, -1, -1).movedim(0, -1)
         self.positions = positions
@@ -82,20 +82,25 @@ class Rotation:
         positions = self.positions
         if positions.device != tensors[0].device:
             positions = positions.to(tensors[0].device)
-        results = self.turn(tensors, positions, self.seq_dims[form])
+        results = self.rotate(tensors, positions, self.seq_dims[form])
         return results[0] if len(results) == 1 else results
 
 
 @dataclass
-class Conventions:
+class RotaryState:
+    """What a patched rotary module keeps."""
+
     by_layer_type: dict[str | None, Convention]
     tables: int | None  # as for hand_out
+
+
+Conventions = RotaryState  # its name in the pickles of 0.1.0
 
 
 class RotaryRole(swap.Role):
     """A rotary module that builds no table."""
 
-    _pe: Conventions
+    _pe: RotaryState
 
     def forward(
         self: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None
@@ -103,7 +108,7 @@ class RotaryRole(swap.Role):
         convention = self._pe.by_layer_type.get(layer_type)
         if convention is None:  # layers of this type do not rotate
             return hand_out(None, self._pe.tables)
-        return hand_out(Rotation(convention, self, position_ids, layer_type), self._pe.tables)
+        return hand_out(Positions(convention, self, position_ids, layer_type), self._pe.tables)
 
 
 class AttentionRole(swap.Role):
@@ -127,7 +132,7 @@ def _rotating(
 
 def _replacement(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        form, tensors, rotation = read_call(name, args, kwargs)
-        return stock(*args, **kwargs) if rotation is None else rotation.apply(form, tensors)
+        form, tensors, positions = read_call(name, args, kwargs)
+        return stock(*args, **kwargs) if positions is None else positions.apply(form, tensors)
 
     return rotate

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pe_kernels.encodings import Rotary
 
 # (tensors, positions, seq_dim) -> the tensors, rotated
-Turner = Callable[[Sequence[Tensor], Tensor, int], tuple[Tensor, ...]]
+RotateFn = Callable[[Sequence[Tensor], Tensor, int], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def signed(inv_freq: Tensor) -> Tensor:
     return torch.cat((inv_freq.new_zeros(1), inv_freq, -inv_freq))
 
 
-class Turn:
+class Rotation:
     """One fixed rotation."""
 
     def __init__(self, pairs: Pairs, inv_freq: Tensor) -> None:
@@ -48,7 +48,7 @@ class Turn:
             axes=pairs.axes,
         )
 
-    def same_as(self, other: "Turn") -> bool:
+    def same_as(self, other: "Rotation") -> bool:
         return (self.encoding._text, self.pairs.unzip) == (other.encoding._text, other.pairs.unzip)
 
     def __call__(
@@ -66,25 +66,31 @@ class Turn:
         return tuple(rotate(x, positions=positions, seq_dim=seq_dim) for x in tensors)
 
 
+Turn = Rotation  # its name in the pickles of 0.1.0
+
+
 @dataclass
 class Fixed:
     """The same rotation at every length."""
 
-    turn: Turn
+    rotation: Rotation
 
-    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> Turner:
-        return self.turn
+    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
+        return self.rotation
+
+    def __setstate__(self, state: dict[str, Rotation]) -> None:
+        (self.rotation,) = state.values()  # which 0.1.0 called turn
 
 
 @dataclass
 class Switched:
     """One rotation up to a length and another beyond it (longrope)."""
 
-    short: Turn
-    long: Turn
+    short: Rotation
+    long: Rotation
     length: int
 
-    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> Turner:
+    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         is_long = positions.max() + 1 > self.length
         if torch.compiler.is_compiling() or (
             positions.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -96,7 +102,9 @@ class Switched:
         self, is_long: Tensor, tensors: Sequence[Tensor], positions: Tensor, seq_dim: int
     ) -> tuple[Tensor, ...]:
         """A graph cannot read the length, so it computes both."""
-        long, short = (turn(tensors, positions, seq_dim) for turn in (self.long, self.short))
+        long, short = (
+            rotation(tensors, positions, seq_dim) for rotation in (self.long, self.short)
+        )
         is_long = is_long.to(positions.device)
         return tuple(torch.where(is_long, a, b) for a, b in zip(long, short, strict=True))
 
@@ -108,15 +116,15 @@ class Growing:
     transformers' own update keeps that length on the module, so ``unpatch`` carries on from it.
     """
 
-    short: Turn
-    latest: tuple[int, Turn] | None = None
+    short: Rotation
+    latest: tuple[int, Rotation] | None = None
 
-    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> Turner:
+    def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._pick)(module, positions, layer_type, True)  # type: ignore[no-any-return]
         return self._pick(module, positions, layer_type, False)
 
-    def _pick(self, module: Any, positions: Tensor, layer_type: str | None, hide: bool) -> Turner:
+    def _pick(self, module: Any, positions: Tensor, layer_type: str | None, hide: bool) -> RotateFn:
         from transformers import modeling_rope_utils as rope
 
         rope.dynamic_rope_update(lambda *args, **kwargs: None)(
@@ -131,7 +139,7 @@ class Growing:
             inv_freq, _ = rope.ROPE_INIT_FUNCTIONS["dynamic"](
                 module.config, seq_len=torch.tensor(length), layer_type=layer_type
             )
-            latest = self.latest = length, Turn(self.short.pairs, inv_freq)
+            latest = self.latest = length, Rotation(self.short.pairs, inv_freq)
         return _Untraced(latest[1]) if hide else latest[1]
 
 
@@ -139,14 +147,14 @@ class Growing:
 class _Untraced:
     """Frequencies are constants of a graph, which would be compiled again for every length."""
 
-    turn: Turn
+    rotation: Rotation
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         return torch.compiler.disable(_call)(self, *args)  # type: ignore[no-any-return]
 
 
 def _call(untraced: _Untraced, *args: Any) -> tuple[Tensor, ...]:
-    return untraced.turn(*args)
+    return untraced.rotation(*args)
 
 
 Schedule = Fixed | Switched | Growing

@@ -1,56 +1,128 @@
-"""Runs a call on real tensors.
+"""Runs a call on real tensors, and remembers the work that does not depend on their values.
 
-Checking a call and laying out its launch depend on shapes, strides and options, never on values.
-Both are done once for each such signature and remembered.
+A *plan* serves every call with the same options, dtypes, devices, ranks and width: it has checked
+those, chosen a backend and described them to a kernel. A *fit* adds sizes and strides. It is cheap,
+because batches of varying length need new ones all the time. Offsets and scales change neither.
 """
 
+import functools
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from pe_kernels import backends
-from pe_kernels.calls import Encode, SumRows
-from pe_kernels.ops import validate
+from pe_kernels.backends import constants
+from pe_kernels.backends.base import KernelBackend
+from pe_kernels.core import layouts, private
+from pe_kernels.core.unrolling import unrolled
+from pe_kernels.ops.parts import Call, Parts
+
+# From a call to its outputs. It allocates them, unless they are given.
+Run = Callable[[Any, list[Tensor] | None], list[Tensor]]
+Plan = Callable[[Any], Run]
+Key = tuple[Any, ...]
+Value = TypeVar("Value")
 
 _CAPACITY = 512
-_plans: dict[tuple[Any, ...], Callable[[Encode], list[Tensor]]] = {}
+_plans: OrderedDict[Key, Plan] = OrderedDict()
+_fits: OrderedDict[Key, Run] = OrderedDict()
 
 
-def _signature(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.device
-
-
-def encode(call: Encode) -> list[Tensor]:
-    # Partly written out, because decoding pays for each call here at every token.
-    x, k, ids, table, positions, offsets = call[:6]
-    key = (
-        call[7:],
-        call.backend or backends.state.choice,
-        (x.shape, x.stride(), x.dtype, x.device),
-        k is None or (k.shape, k.stride(), k.dtype, k.device),
-        ids is None or (ids.shape, ids.stride(), ids.dtype, ids.device),
-        table is None or _signature(table),
-        positions is None or _signature(positions),
-        offsets is None or _signature(offsets),
+def runner(op: Parts[Any]) -> Run:
+    ignored = (*op.tensors, *op.unplanned, "backend")
+    options = "".join(f"call.{name}, " for name in op.names if name not in ignored)
+    tensors = "".join(
+        f"(x := call.{name}) is None or (x.shape, x.stride(), x.dtype, x.is_cpu or x.device), "
+        for name in op.tensors
     )
-    plan = _plans.get(key)
-    if plan is None:
-        spec = validate.encode(call)
-        dtypes = [x.dtype for x in (call.x, call.table) if x is not None]
-        plan = backends.select(call.backend, call.x.device, dtypes).plan(call, spec)
-        if len(_plans) >= _CAPACITY:
-            _plans.clear()
-        _plans[key] = plan
-    return plan(call)
+    signature = f"((name, call.backend or state.choice, {options}), {tensors})"
 
+    def fit_anew(call: Any, signature: Key) -> Run:
+        return _remember(_fits, signature, _find_plan(op, call, signature)(call))
 
-def sum_rows(call: SumRows) -> Tensor:
-    validate.sum_rows(call)
-    dtypes = [call.grad.dtype, call.dtype]
-    return backends.select(call.backend, call.grad.device, dtypes).sum_rows(call)
+    return unrolled(
+        "call, outputs=None",
+        f"(find(signature := {signature}) or fit_anew(call, signature))(call, outputs)",
+        name=op.name,
+        state=backends.state,
+        find=_fits.get,
+        fit_anew=fit_anew,
+    )
 
 
 def forget() -> None:
     """Drop every plan, after a backend has been replaced."""
     _plans.clear()
+    _fits.clear()
+
+
+def _remember(cache: OrderedDict[Key, Value], key: Key, value: Value) -> Value:
+    cache[key] = value
+    if len(cache) > _CAPACITY:
+        cache.popitem(last=False)
+    return value
+
+
+def _find_plan(op: Parts[Call], call: Call, signature: Key) -> Plan:
+    options, *tensors = signature
+    first_shape, *_ = tensors[0]
+    kept = [options, first_shape[-1] if first_shape else None]
+    for each in tensors:
+        if each is not True:  # which stands for no tensor
+            shape, _, dtype, device = each
+            each = (len(shape), dtype, device)
+        kept.append(each)
+    key = tuple(kept)
+    return _plans.get(key) or _remember(_plans, key, _plan(op, call))
+
+
+def _plan(op: Parts[Any], call: Any) -> Plan:
+    op.check(call)
+    device = call[0].device
+    backend = backends.select(call.backend, device, op.dtypes(call))
+    if not isinstance(backend, KernelBackend):
+        return functools.partial(_fit_formula, op)
+    fit, allocate, lay_out = op.plan(call, backend), _allocator(device), op.lay_out
+
+    def fit_kernel(call: Any) -> Run:
+        wanted = lay_out(call)
+        launch = fit(call, wanted)
+
+        def run(call: Any, outputs: list[Tensor] | None) -> list[Tensor]:
+            if outputs is None:
+                outputs = []
+                for shape, strides, dtype in wanted:
+                    outputs.append(allocate(shape, strides, dtype))
+            if status := launch(call, outputs):
+                raise op.blame(call, status) or backend.explain(status)
+            return outputs
+
+        return run
+
+    return fit_kernel
+
+
+def _fit_formula(op: Parts[Call], call: Call) -> Run:
+    wanted = op.lay_out(call)
+
+    def run(call: Call, outputs: list[Tensor] | None) -> list[Tensor]:
+        with torch.no_grad():
+            results = op.formula(call, constants.held)
+        # Autograd forbids writing to a view that an op returns.
+        return [
+            layouts.empty(y, layout).copy_(y) if private.is_view(y) else y
+            for y, layout in zip(results, wanted, strict=True)
+        ]
+
+    return run
+
+
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    if device.type == "cpu" and private.empty_on_cpu is not None:
+        return private.empty_on_cpu
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )

@@ -1,104 +1,78 @@
-"""Registers an op, and picks the route that each call takes to it.
+"""Picks the route that each call takes to its op.
 
-=================================================  ==========================================
+=================================================  ===========================================
 Call                                               Route
-=================================================  ==========================================
-plain eager tensors                                straight to the backend, past the dispatcher
+=================================================  ===========================================
+plain eager tensors                                the short one: to the plans, past the dispatcher
+DTensors                                           the op's sharding rule
+export under ``use_backend("reference")``          the op's formula
 tracing, a mode, a subclass, an unusual tensor     the registered op
-``torch.func``, forward mode, gradient in position the op, which runs the reference formula
-=================================================  ==========================================
+=================================================  ===========================================
 
-The dispatcher costs more than a whole decoding step, hence the first route.
+The dispatcher costs more than a whole decoding step, hence the short route.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch.autograd import forward_ad
+from torch import Tensor
+from torch.nn import Parameter
 
-_LIBRARY = torch.library.Library("pe_kernels", "DEF")
+from pe_kernels.core import private
+from pe_kernels.core.unrolling import unrolled
+from pe_kernels.ops.parts import Parts
 
-# Keys that say where a tensor lives or how it is tracked, but not how its memory is to be read.
-_PLAIN_KEYS = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
-for _name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"):
-    _PLAIN_KEYS = _PLAIN_KEYS.add(getattr(_C.DispatchKey, _name))
-_UNUSUAL = ~_PLAIN_KEYS.raw_repr()
+Route = Callable[[Any], list[Tensor]]
 
+_UNUSUAL = "type(x) is not Tensor and type(x) is not Parameter or bits(keys(x)) & private.ODD_KEYS"
 _is_compiling = torch.compiler.is_compiling
-_keys, _raw = _C._dispatch_keys, _C.DispatchKeySet.raw_repr
-_Parameter = torch.nn.Parameter
+defined: dict[str, Parts[Any]] = {}
 
 
-def register(
-    schema: str,
-    arguments: Callable[..., Any],
-    *,
-    run: Callable[[Any], Any],
-    fake: Callable[[Any], Any],
-    formula: Callable[[Any], Any],
-    needs_formula: Callable[[Any], bool],
-    differentiate: Callable[[Any], Any],
-) -> Callable[[Any], Any]:
-    """Define an op and return the function that routes calls to it.
+def router(op: Parts[Any], run: Route, track: Route, dispatch: Route) -> Route:
+    """The function that sends each call of ``op`` on its way.
 
     Args:
-        schema: Lists the tensors first.
-        arguments: The named tuple of the op's arguments, which the other callables take.
+        op: One of those in ``defined``.
         run: Computes on real tensors.
-        fake: Gives outputs without values.
-        formula: Computes with torch's own ops, which every transform understands.
-        needs_formula: Whether a call wants a gradient that only ``formula`` has.
-        differentiate: Applies the op's ``autograd.Function``.
+        track: Does that and records the gradient.
+        dispatch: Calls the registered op.
     """
-    name = schema[: schema.index("(")]
-    count = schema[: schema.index(")")].count("Tensor")
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    op = getattr(torch.ops.pe_kernels, name).default
+    name = op.name
 
-    def tracked(call: Any) -> Any:
-        return formula(call) if needs_formula(call) else differentiate(call)
+    def long_route(call: Any) -> list[Tensor]:
+        if torch.compiler.is_exporting():
+            if call.backend == "reference" and not torch.compiler.is_dynamo_compiling():
+                return op.in_torch(call)
+            call = call._replace(backend=None)  # a saved program picks its own where it runs
+        # Asks without importing DTensor, which is slow to import.
+        given = [each for each in call if isinstance(each, Tensor)]
+        if op.sharding is not None and any(hasattr(type(x), "to_local") for x in given):
+            from pe_kernels.ops import mesh
 
-    def autograd(call: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            return formula(call)
-        if torch.is_grad_enabled() and _C._any_requires_grad(*call[:count]):
-            return tracked(call)
-        with _C._AutoDispatchBelowAutograd():
-            return op(*call)
+            return mesh.shard(name, *call)  # type: ignore[no-any-return]
+        return dispatch(call)
 
-    def unpacked(function: Callable[[Any], Any]) -> Callable[..., Any]:
-        return lambda *args: function(arguments(*args))
+    eager_route = unrolled(
+        "call",
+        f"long_route(call) if needs_dispatcher() or {_any(op, _UNUSUAL)} "
+        f"else track(call) if is_grad_enabled() and ({_any(op, 'x.requires_grad')}) "
+        "else run(call)",
+        long_route=long_route,
+        track=track,
+        run=run,
+        needs_dispatcher=private.needs_dispatcher,
+        is_grad_enabled=torch.is_grad_enabled,
+        Tensor=Tensor,
+        Parameter=Parameter,
+        bits=private.key_bits,
+        keys=private.dispatch_keys,
+        private=private,
+    )
+    return lambda call: long_route(call) if _is_compiling() else eager_route(call)
 
-    torch.library.register_fake(op, unpacked(fake), lib=_LIBRARY)
-    for key, kernel in {
-        "CompositeExplicitAutograd": run,
-        "Autograd": autograd,
-        "FuncTorchDynamicLayerFrontMode": formula,  # any torch.func transform
-        "Batched": formula,  # autograd's is_grads_batched
-    }.items():
-        _LIBRARY.impl(name, unpacked(kernel), key)
 
-    def route(call: Any) -> Any:
-        if (
-            _is_compiling()
-            or _C._len_torch_dispatch_stack()
-            or _C._is_torch_function_mode_enabled()
-            or _C._are_functorch_transforms_active()
-            or _C._is_tracing()
-            or forward_ad._current_level >= 0
-        ):
-            return op(*call)
-        wants_grad = False
-        for tensor in call[:count]:
-            if tensor is not None:
-                kind = type(tensor)
-                if (kind is not Tensor and kind is not _Parameter) or (
-                    _raw(_keys(tensor)) & _UNUSUAL
-                ):
-                    return op(*call)
-                wants_grad = wants_grad or tensor.requires_grad
-        return tracked(call) if wants_grad and torch.is_grad_enabled() else run(call)
-
-    return route
+def _any(op: Parts[Any], condition: str) -> str:
+    """The expression for whether any tensor ``x`` of a call meets ``condition``."""
+    return " or ".join(f"(x := call.{name}) is not None and ({condition})" for name in op.tensors)

@@ -1,13 +1,16 @@
 """The C++ backend, built for 64-bit Arm and run under qemu."""
 
 import ctypes
+import functools
 import shutil
 import struct
 import subprocess
 from pathlib import Path
 
-from pe_kernels.backends import structs
-from pe_kernels.backends.kernels import KernelBackend
+import torch
+
+from pe_kernels.backends import packing
+from pe_kernels.backends.base import KernelBackend
 from tests.support import builds
 
 
@@ -21,41 +24,37 @@ def _build(directory):
     return builds.BUILD["ninja"](directory, "replay", compiler, objects, ["-static"])
 
 
+def _blob(data, offset=0):
+    return struct.pack("2q", len(data), offset) + data
+
+
 class EmulatedArm(KernelBackend):
     device_type = "cpu"
+    has_gpu_kernels = False
 
     def __init__(self):
         self.program = builds.locked("arm", _build)
 
-    def missing(self, index=None):
-        return None
-
-    def _replay(self, kind, number, arguments, tensors, outputs):
-        request = struct.pack("4q", kind, number, ctypes.sizeof(arguments), 0) + bytes(arguments)
-        written, end = [], 8
-        for tensor in tensors:
-            if tensor is None:
-                request += bytes(16)
-                continue
-            storage = tensor.untyped_storage()
-            request += struct.pack(
-                "2q", storage.nbytes(), tensor.storage_offset() * tensor.itemsize
+    def launcher(self, binding, options, device):
+        def launch(sizes, call, outputs):
+            pack = packing.buffer_packer(binding)
+            request = b"".join(
+                map(_blob, (packing.pack(options), packing.pack(sizes), pack(call, outputs)))
             )
-            request += ctypes.string_at(storage.data_ptr(), storage.nbytes())
-            written += [(storage, end)] * any(tensor is each for each in outputs)
-            end += storage.nbytes()
-        command = ["qemu-aarch64", self.program]
-        reply = subprocess.run(command, input=request, capture_output=True, check=True).stdout
-        for storage, start in written:
-            ctypes.memmove(storage.data_ptr(), reply[start:], storage.nbytes())
-        return struct.unpack_from("q", reply)[0]
+            written, end = [], 8
+            for tensor in binding.tensors()(call, outputs):
+                if not isinstance(tensor, torch.Tensor):
+                    request += _blob(b"")
+                    continue
+                storage = tensor.untyped_storage()
+                data = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+                request += _blob(data, tensor.storage_offset() * tensor.itemsize)
+                written += [(storage, end)] * any(tensor is each for each in outputs)
+                end += storage.nbytes()
+            command = ["qemu-aarch64", self.program, binding.kernel.name]
+            reply = subprocess.run(command, input=request, capture_output=True, check=True).stdout
+            for storage, start in written:
+                ctypes.memmove(storage.data_ptr(), reply[start:], storage.nbytes())
+            return struct.unpack_from("q", reply)[0]
 
-    def launcher(self, g, waves, device):
-        def launch(call, outputs):
-            tensors = [*call[:2], *[*outputs, None][:2], *call[2:6], *(waves.tensors or [None])]
-            return self._replay(0, call.offset, g, tensors, outputs)
-
-        return launch
-
-    def launch_sums(self, sums, grad, ids, out):
-        return self._replay(1, structs.TYPES[ids.dtype], sums, [grad, ids, out], [out])
+        return lambda sizes: functools.partial(launch, sizes)

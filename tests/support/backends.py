@@ -11,6 +11,7 @@ import torch
 import pe_kernels as pe
 from pe_kernels import backends
 from pe_kernels.backends import cpp, cuda, triton
+from pe_kernels.core import private
 from pe_kernels.ops import plans
 from tests.support import arm, builds
 
@@ -29,7 +30,7 @@ class HostCuda(cuda.Cuda):
     def missing(self, index=None):
         return self.library.problem
 
-    def stream(self, waves, index):
+    def stream(self, constants, index):
         return 0
 
 
@@ -58,34 +59,48 @@ def _rounding_interpreter():
     return mock.patch.object(interpreter, "_convert_float", convert)
 
 
-def _stand_in(name, variant, stack):
-    if name == "cpp" and os.environ.get("PE_KERNELS_TEST_ARM"):
+def _cpp(variant, stack):
+    if os.environ.get("PE_KERNELS_TEST_ARM"):
         return arm.EmulatedArm()
-    if name == "cpp":
-        stack.enter_context(
-            mock.patch.dict(os.environ, {"PE_KERNELS_ISA": variant} if variant else {})
-        )
-        backend = cpp.Cpp(builds.sanitized_cpu() if SANITIZED else cpp.BACKEND.library.path)
-        if variant and backend.instruction_set() != variant:
-            pytest.skip(f"this processor lacks {variant}")
-        return backend
-    if GPU or name == "reference":
-        return backends.get(name)
-    if name == "cuda":
-        stack.enter_context(mock.patch.dict(os.environ, PE_HOST_ORDER=variant or "forward"))
-        return HostCuda(builds.cuda_for_host(SANITIZED))
+    stack.enter_context(mock.patch.dict(os.environ, {"PE_KERNELS_ISA": variant} if variant else {}))
+    backend = cpp.Cpp(builds.sanitized_cpu() if SANITIZED else cpp.BACKEND.library.path)
+    if variant and backend.instruction_set() != variant:
+        pytest.skip(f"this processor lacks {variant}")
+    return backend
+
+
+def _cuda(variant, stack):
+    if GPU:
+        return cuda.BACKEND
+    stack.enter_context(mock.patch.dict(os.environ, PE_HOST_ORDER=variant or "forward"))
+    return HostCuda(builds.cuda_for_host(SANITIZED))
+
+
+def _triton(variant, stack):
+    if GPU:
+        return triton.BACKEND
     if importlib.util.find_spec("triton") is None:
         builds.lacking("Triton is not installed")
     stack.enter_context(_rounding_interpreter())
     return InterpretedTriton()
 
 
+STAND_INS = {
+    "reference": lambda variant, stack: backends.get("reference"),
+    "cpp": _cpp,
+    "cuda": _cuda,
+    "triton": _triton,
+}
+
+
 @contextlib.contextmanager
 def activate(label, backend=None):
     """Force the backend of a label in MAIN or VARIANTS, and give the device for its tensors."""
+    if label not in MAIN + VARIANTS:
+        raise ValueError(f"label must be one of {MAIN + VARIANTS}, got {label!r}")
     name, _, variant = label.partition("-")
     with contextlib.ExitStack() as stack:
-        backend = backend or _stand_in(name, variant, stack)
+        backend = backend or STAND_INS[name](variant, stack)
         if problem := backend.missing():
             builds.lacking(problem)
         stack.enter_context(mock.patch.dict(backends.loaded, {name: backend}))
@@ -94,6 +109,11 @@ def activate(label, backend=None):
         stack.enter_context(pe.use_backend(name))
         on_gpu = backend.device_type == "cuda" or variant == "gpu"
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+def launching_on_meta():
+    """Sends meta tensors to the backend, as if they had memory, to lay out calls of any size."""
+    return mock.patch.object(private, "ODD_KEYS", 0)
 
 
 def current():

@@ -45,3 +45,11 @@ def cuda_for_host(sanitized=False):
 @functools.cache
 def sanitized_cpu():
     return locked("cpu-sanitized", lambda directory: BUILD["cpu"](directory, SANITIZERS))
+
+
+@functools.cache
+def cuda_tiling():
+    """A library that tiles a call as the CUDA one does, and launches nothing."""
+    compiler = [*BUILD["host_compiler"](), *BUILD["HOST_FLAGS"], f"-I{ROOT / 'csrc'}"]
+    objects = {"tiling": (Path(__file__).with_name("tiling.cpp"), [])}
+    return locked("tiling", lambda to: BUILD["ninja"](to, "lib.so", compiler, objects, ["-shared"]))

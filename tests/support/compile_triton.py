@@ -5,8 +5,6 @@ import sys
 import torch
 
 import pe_kernels as pe
-from pe_kernels.calls import Encode
-from pe_kernels.spec import parse
 from tests.support import no_gpu_driver
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float16]
@@ -31,11 +29,6 @@ def options(dtype):
     yield pe.Rotary(16, layout="interleaved", start=16)(values(4, 40, 48), positions=ids)
 
 
-def launch_on_meta(encoding, x, ids=None, offset=0):
-    call = Encode(x, None, ids, None, None, None, offset, encoding._text, 1)
-    pe.backends.get("triton").plan(call, parse(call.encoding))(call)
-
-
 def sizes(launches, target):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -44,13 +37,16 @@ def sizes(launches, target):
     shapes = [(1, 1), (1, 2), (3, 16), (2, 17), (65537, 2), (1, 600000), (1, 2**24 + 3), (8, 4096)]
     for n, (batch, length) in enumerate(shapes):
         offset = (0, 1, 16, 2**40)[n % 4]
-        launch_on_meta(rope, empty(batch, length, 32, 128), offset=offset)
-        launch_on_meta(sinusoid, empty(2**25, 128), empty(batch, length, dtype=torch.int64), offset)
+        rope(empty(batch, length, 32, 128), offset=offset, seq_dim=1)
+        pe.embed(
+            empty(batch, length, dtype=torch.int64), empty(2**25, 128), sinusoid, offset=offset
+        )
+    assert len(launches) == 2 * len(shapes)
     variants = {launch.binary for launch in launches}
     # For AMD, Triton itself adds a variant of each kernel for tensors over 2 GB.
     assert len(variants) <= 5 + 2 * (target == "gfx942"), f"{len(variants)} kernels were compiled"
-    launch_on_meta(pe.Rotary(65536, layout="half"), empty(1, 2, 65536))
-    launch_on_meta(pe.Sinusoidal(65536), empty(1, 2, 65536))
+    pe.Rotary(65536, layout="half")(empty(1, 2, 65536))
+    pe.Sinusoidal(65536)(empty(1, 2, 65536))
 
 
 def main(target):

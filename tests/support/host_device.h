@@ -82,11 +82,6 @@ int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void*,
   return failure;
 }
 
-template <class Body>
-int on_device(int, Body body) {
-  return body();
-}
-
 template <class Kernel>
 int can_run(Kernel*) {
   return 0;

@@ -11,15 +11,15 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import pe_kernels as pe
-from pe_kernels.backends import cuda, geometry
-from pe_kernels.calls import Encode
-from pe_kernels.spec import parse
-from tests.support import no_gpu_driver
+from pe_kernels.backends import cuda
+from pe_kernels.core.interface import Pairing
+from tests.support import backends, builds, no_gpu_driver
 
 LIMITS = {"embed": 16, "rotary": 8}
 
@@ -29,17 +29,11 @@ def calls():
         return torch.empty(shape, dtype=dtype, device="meta")
 
     for batch, length in ((16, 1024), (1, 32768)):
-        ids, text = empty(batch, length, dtype=torch.int64), pe.Sinusoidal(1024)._text
-        yield (
-            f"embed {batch}x{length}x1024",
-            Encode(empty(32000, 1024), None, ids, *[None] * 3, 0, text),
-        )
+        ids, weight = empty(batch, length, dtype=torch.int64), empty(32000, 1024)
+        yield f"embed {batch}x{length}x1024", partial(pe.embed, ids, weight, pe.Sinusoidal(1024))
     for layout in ("half", "interleaved"):
         q, k = (empty(1, 8192, heads, 128) for heads in (32, 8))
-        yield (
-            f"rotary {layout}",
-            Encode(q, k, *[None] * 4, 0, pe.Rotary(128, layout=layout)._text, 1),
-        )
+        yield f"rotary {layout}", partial(pe.Rotary(128, layout=layout), q, k, seq_dim=1)
 
 
 def cuobjdump(*arguments):
@@ -72,21 +66,26 @@ def measure(sass, elements):
 
 
 def of_cuda(call, listing):
-    g = geometry.describe(call, parse(call.encoding))
-    tiling = cuda.tiling.encode(g, aligned=True)
-    assert tiling.lean
-    if g.run_count:
-        name, packets = f"6rotateINS_8BFloat16ELi8ELb{int(tiling.pairing == 2)}ELb1E", 2
+    backend = backends.HostCuda(builds.cuda_tiling())
+    backend.device_type = "meta"
+    with backends.activate("cuda", backend), backends.launching_on_meta():
+        call()
+    lean, along_seq, pairing, walk = map(backend.library.functions.show_tiling, range(4))
+    assert lean
+    if pairing != Pairing.COPY:
+        adjacent = int(pairing == Pairing.INTERLEAVED)
+        name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2
     else:
-        term = "11CountedTerm" if tiling.along_seq else "10SharedTerm"
+        term = "11CountedTerm" if along_seq else "10SharedTerm"
         name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}", 1
     (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
-    return measure(sass, 8 * packets * tiling.walk)
+    return measure(sass, 8 * packets * walk)
 
 
 def of_triton(call):
     with no_gpu_driver.compiling_for("sm_90", "meta") as launches:
-        outputs = pe.backends.get("triton").plan(call, parse(call.encoding))(call)
+        outputs = call()
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
     (launch,) = launches
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(launch.binary)

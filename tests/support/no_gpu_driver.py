@@ -12,7 +12,6 @@ os.environ["TRITON_INTERPRET"] = "0"
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from pe_kernels.backends.triton import launch
 from tests.support import backends
 
 TARGETS = {
@@ -64,6 +63,5 @@ def compiling_for(name, device_type="cpu"):
     driver.set_active(stand_in)
     backend = backends.InterpretedTriton()
     backend.ptx, backend.device_type = name != "gfx942", device_type
-    assert backend._launch_module is launch
-    with backends.activate("triton", backend):
+    with backends.activate("triton", backend), backends.launching_on_meta():
         yield stand_in.launches

@@ -20,21 +20,27 @@ FAULTS = [
     ("cpp", "csrc/cpu/sum_rows.h", "(cut - low) * a.width", "(cut - low) * 4 * a.width"),
     ("cpp", "csrc/cpu/library.cpp", "if (ids[t] != a.skipped_id)", "if (true)"),
     ("cuda", "csrc/cuda/sum_rows.cu", "chunk + r <= last;", "chunk + r < last;"),
-    ("cuda", "csrc/cuda/add.cu", "given += g.positions.seq", "given += 1"),
-    ("cuda", "pe_kernels/backends/gpu.py", "return not bits & 15", "return True"),
+    ("cuda", "csrc/cuda/add.cu", "given += g.position_seq", "given += 1"),
+    ("cuda", "csrc/cuda/tiling.h", "(data) % 16 == 0", "(data) % 2 == 0"),
     ("triton", "pe_kernels/backends/triton/add.py", "turn += step * TOKENS", "turn += step"),
-    ("gradcheck", "pe_kernels/ops/primitives.py", "inverse=not forward.inverse", "inverse=True"),
-    ("cpp", "pe_kernels/ops/plans.py", "positions is None or _signature(positions),", ""),
-    ("bad_arguments", "pe_kernels/ops/validate.py", "dims.append(call.batch_dim)", "pass"),
+    ("gradcheck", "pe_kernels/ops/encode.py", '"inverse": not ctx.inverse', '"inverse": True'),
+    ("cpp", "pe_kernels/ops/plans.py", "for name in op.tensors", "for name in op.tensors[:4]"),
+    (
+        "bad_arguments",
+        "pe_kernels/ops/tokens.py",
+        "first[self.batch] == second[self.batch]",
+        "True",
+    ),
 ]
-SUITE = ["contract_values", "conventions", "autograd", "errors", "sizes", "differential"]
+SUITE = ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
+SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
 
 
 def is_caught(folder, selection):
     build = "from csrc import build; import shutil, pathlib; "
     build += "shutil.copy(build.cpu(pathlib.Path('build/cpu').resolve()), 'pe_kernels')"
     subprocess.run([sys.executable, "-c", build], cwd=folder, check=True, capture_output=True)
-    files = [f"tests/test_{name}.py" for name in SUITE]
+    files = [f"tests/{name}.py" for name in SUITE]
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", selection]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]

@@ -1,38 +1,47 @@
-// Runs one call of the CPU library from standard input, for processors that Python is not on.
+// Runs one call of the CPU kernel that its argument names, for processors that Python is not on.
 //
-// In: a kind (0 encode, 1 sum rows), an int64, then blobs, each a size, an offset and the bytes.
-// The first blob is the struct, and the others are its tensors' storages. Out: the status, then
-// the tensors' storages again.
+// In: blobs, each a size, an offset and the bytes. They are the options, the sizes, the buffers,
+// and then the storage for each field of the buffers, empty where it has none. Out: the status,
+// then those storages again.
 
 #include <cstdio>
+#include <cstring>
+#include <string>
 #include <vector>
 
 #include "arguments.h"
 
-extern "C" int pe_encode(const pe::Geometry*, const pe::Buffers*, int level);
-extern "C" int pe_sum_rows(const pe::RowSums*, const void* ids, int id_type, int level);
+std::vector<std::vector<char>> blobs;
 
-int main() {
-  int64_t head[2], place[2];
-  if (fread(head, 8, 2, stdin) != 2) return 1;
-  std::vector<std::vector<char>> blobs;
-  std::vector<void*> p;
-  while (fread(place, 8, 2, stdin) == 2) {
+template <class Options, class Sizes, class Buffers>
+int run(int (*kernel)(const Options*, const Sizes*, const Buffers*, const pe::Target*)) {
+  const pe::Target target{};
+  return kernel(reinterpret_cast<Options*>(blobs[0].data()),
+                reinterpret_cast<Sizes*>(blobs[1].data()),
+                reinterpret_cast<Buffers*>(blobs[2].data()), &target);
+}
+
+int main(int, char** arguments) {
+  constexpr size_t kStructs = 3;
+  for (int64_t place[2]; fread(place, 8, 2, stdin) == 2;) {
     std::vector<char>& blob = blobs.emplace_back(place[0]);
     if (fread(blob.data(), 1, blob.size(), stdin) != blob.size()) return 1;
-    p.push_back(blob.empty() ? nullptr : blob.data() + place[1]);
+    if (blobs.size() > kStructs && !blob.empty()) {
+      const char* const address = blob.data() + place[1];
+      std::memcpy(blobs[2].data() + 8 * (blobs.size() - 1 - kStructs), &address, 8);
+    }
   }
+  const std::string name = arguments[1];
   int64_t status;
-  if (head[0] == 0) {
-    const pe::Buffers io{
-        {p[1], p[2]}, {p[3], p[4]}, p[5], p[6], p[7], p[8], static_cast<const uint32_t*>(p[9]),
-        head[1]};
-    status = pe_encode(static_cast<pe::Geometry*>(p[0]), &io, 0);
+  if (name == "encode") {
+    status = run(pe::pe_encode);
+  } else if (name == "sum_rows") {
+    status = run(pe::pe_sum_rows);
   } else {
-    pe::RowSums* const sums = static_cast<pe::RowSums*>(p[0]);
-    sums->grad = p[1], sums->out = p[3];
-    status = pe_sum_rows(sums, p[2], head[1], 0);
+    return 2;
   }
   fwrite(&status, 8, 1, stdout);
-  for (size_t i = 1; i < blobs.size(); ++i) fwrite(blobs[i].data(), 1, blobs[i].size(), stdout);
+  for (size_t i = kStructs; i < blobs.size(); ++i) {
+    fwrite(blobs[i].data(), 1, blobs[i].size(), stdout);
+  }
 }

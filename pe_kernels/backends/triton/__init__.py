@@ -1,4 +1,7 @@
-"""The Triton kernels. Triton itself is imported only when this backend is asked about."""
+"""The Triton kernels. Triton itself is imported only when this backend is asked about.
+
+Each kernel of ``core/interface.py`` is a module here, by the same name, with a ``launcher``.
+"""
 
 import functools
 import importlib
@@ -7,51 +10,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pe_kernels.backends import gpu
-from pe_kernels.backends.constants import Constants
-from pe_kernels.backends.kernels import KernelBackend, Launch
-from pe_kernels.backends.structs import Geometry, RowSums
-from pe_kernels.calls import Encode
+from pe_kernels.backends import gpus
+from pe_kernels.backends.base import KernelBackend, Launch, Launcher
+from pe_kernels.backends.binding import Binding
 
 
 class Triton(KernelBackend):
     device_type = "cuda"
+    has_gpu_kernels = True
     ptx = torch.version.hip is None  # whether kernels may hold NVIDIA's assembly
 
-    @functools.cached_property
-    def _launch_module(self) -> Any:
-        return importlib.import_module(f"{__name__}.launch")
-
     def missing(self, index: int | None = None) -> str | None:
-        return gpu.no_device() or self._problem
+        return gpus.no_device() or self._problem
 
     @functools.cached_property
     def _problem(self) -> str | None:
         try:
-            _ = self._launch_module
+            importlib.import_module(f"{__name__}.common")
             # Triton builds its driver on first use, which takes a C compiler.
             importlib.import_module("triton.runtime").driver.active.get_current_target()
         except Exception as error:
             return f"Triton does not start: {error}"
         return None
 
-    def launcher(self, g: Geometry, waves: Constants, device: torch.device) -> Launch:
-        table = waves.tensors[0] if waves.tensors else None
-        encode = self._launch_module.encoder(g, table, self.ptx)
+    def launcher(self, binding: Binding, options: Any, device: torch.device) -> Launcher:
+        module = importlib.import_module(f"{__name__}.{binding.kernel.name}")
+        tile, on_gpu = module.launcher(options, self.ptx), device.type == "cuda"
+        buffers = binding.tensors()
 
-        def launch(call: Encode, outputs: list[Tensor]) -> int:
-            if device.type == "cuda":
-                waves.hold(device.index)
-            with gpu.on(device):
-                encode(call, outputs)
-            return 0
+        def for_sizes(sizes: Any) -> Launch:
+            run = tile(sizes)
 
-        return launch
+            def launch(call: Any, outputs: list[Tensor]) -> int:
+                if on_gpu:
+                    binding.constants.hold(device.index)
+                with gpus.on(device):
+                    run(buffers(call, outputs))
+                return 0
 
-    def launch_sums(self, sums: RowSums, grad: Tensor, ids: Tensor, out: Tensor) -> int:
-        with gpu.on(out.device):
-            self._launch_module.sum_rows(sums, grad, gpu.group(sums, ids), out)
-        return 0
+            return launch
+
+        return for_sizes
 
 
 BACKEND = Triton()

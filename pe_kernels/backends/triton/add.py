@@ -13,7 +13,7 @@ from pe_kernels.backends.triton.common import PHASE, find_rows, first_rows, loca
 @common.jit
 def _term(
     place: tl.tuple, s: tl.tensor, live: tl.tensor, c: tl.tensor, inside: tl.tensor,
-    waves: tl.tuple, table: tl.tuple, divisor: tl.tensor, V: tl.constexpr,
+    waves: tl.tuple, table: tl.tuple, ramp_length: tl.tensor, V: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if V.kind == common.SINUSOIDAL:
         steps, gain, quarter = waves
@@ -27,7 +27,7 @@ def _term(
         term = tl.load(data + row * stride + c, live & valid & inside, 0).to(tl.float32)
     elif V.kind == common.NORMALIZED:
         whole, fraction, poison = read_position(place, s, live, 0, V)
-        term = tl.div_rn(whole.to(tl.float32) + fraction + poison, divisor)
+        term = tl.div_rn(whole.to(tl.float32) + fraction + poison, ramp_length)
     else:
         term = tl.zeros(s.shape, tl.float32)
     return term
@@ -35,41 +35,36 @@ def _term(
 
 @common.kernel
 def add(
-    x: tl.tensor, out: tl.tensor, ids: tl.tensor, table: tl.tensor, positions: tl.tensor,
-    offsets: tl.tensor, waves: tl.tensor, offset: tl.int64,
-    pos_batch: tl.int64, pos_seq: tl.int64, pos_axis: tl.int64,
-    offs_batch: tl.int64, offs_seq: tl.int64,
-    length: tl.int64, walk: tl.int32, scale: tl.float32,
-    rows: tl.int64, unencoded_id: tl.int64,
-    heads: tl.int64, middle: tl.int32, inner: tl.int32, heads_inner: tl.int32,
-    x_batch: tl.int64, x_seq: tl.int64, x_head: tl.int64,
-    out_batch: tl.int64, out_seq: tl.int64, out_head: tl.int64,
-    table_rows: tl.int64, table_stride: tl.int64, divisor: tl.float32,
+    x: tl.tensor, out: tl.tensor, table: tl.tensor,
+    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
+    offset: tl.tensor, scale: tl.tensor,
+    sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple, ramp_length: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr, ALONG_SEQ: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (V.width + BLOCK - 1) // BLOCK
     TOKENS: tl.constexpr = V.tokens
     c = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = c < V.width
-    b, first, h = locate(tl.program_id(0) // BLOCKS, middle, inner, heads_inner)
+    b, first, h = locate(tl.program_id(0) // BLOCKS, items)
+    walk = items.walk.to(tl.int32)
     first *= walk * TOKENS if ALONG_SEQ else TOKENS
     tokens = tl.arange(0, TOKENS)[:, None]
-    s, left = first + tokens, tl.minimum(length - first, walk * TOKENS).to(tl.int32)
+    s, left = first + tokens, tl.minimum(sizes.length - first, walk * TOKENS).to(tl.int32)
     if ALONG_SEQ:
         count = (left + TOKENS - 1) // TOKENS
+        x_step, out_step = TOKENS * operand.in_seq, TOKENS * operand.out_seq
     else:
         h *= walk
-        count = tl.minimum(walk, heads - h).to(tl.int32)
+        count = tl.minimum(walk, operand.heads - h).to(tl.int32)
+        x_step, out_step = operand.in_head, operand.out_head
     live = tokens < left
-    cursor = first_rows(x, ids, b * x_batch + s * x_seq + h * x_head, c, V)
-    x_step = (TOKENS * x_seq if ALONG_SEQ else x_head) * (V.align if ids is None else 1)
-    target = out + (b * out_batch + s * out_seq + h * out_head) * V.align + c
-    out_step = (TOKENS * out_seq if ALONG_SEQ else out_head) * V.align
+    at, to = common.row_offsets(operand, b, s, h)
+    cursor, target = first_rows(x, ids, at, c, V), out + to * V.align + c
+    x_step *= V.align if ids is None else 1
+    out_step *= V.align
 
-    lookup = (rows, unencoded_id)
-    strides = (pos_batch, pos_seq, pos_axis, offs_batch, offs_seq)
-    place = (b, positions, offsets, offset, strides)
-    learned = (table, table_rows, table_stride * V.align)
+    place = (b, positions, offsets, offset, sizes)
+    learned = (table, lookup.table_rows, lookup.table_stride * V.align)
     if V.kind == common.SINUSOIDAL:
         steps, gain = common.load_waves(waves + c, inside, V)
         quarter = tl.load(waves + c + PHASE * V.slots, inside, 0).to(tl.uint32, bitcast=True)
@@ -82,7 +77,7 @@ def add(
         whole, _, _ = read_position(place, s, live, 0, V)
         turn = whole.to(tl.uint64) * step + (quarter.to(tl.uint64) << 32)
     if not ALONG_SEQ:
-        shared = _term(place, s, live, c, inside, sinusoid, learned, divisor, V)
+        shared = _term(place, s, live, c, inside, sinusoid, learned, ramp_length, V)
 
     good = tl.full(s.shape, True, tl.int1)
     for _step in range(count):
@@ -93,7 +88,7 @@ def add(
             term = gain * common.sine((turn >> 32).to(tl.uint32), False, V.ptx)
             turn += step * TOKENS
         elif ALONG_SEQ:
-            term = _term(place, s, live, c, inside, sinusoid, learned, divisor, V)
+            term = _term(place, s, live, c, inside, sinusoid, learned, ramp_length, V)
         else:
             term = shared
         y = row * scale if V.kind == common.NONE else tl.fma(row, scale, term)

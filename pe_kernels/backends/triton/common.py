@@ -3,22 +3,32 @@
 Tiles are (tokens, channels). Per-token values are columns and per-channel values are rows.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+from pe_kernels.core.interface import Field, Kind, Pairing, RowOptions, Type
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
 RADIANS_PER_UNIT = tl.constexpr(6.283185307179586 / 2**32)
 
-# The Kind, Pairing and Field enums of csrc/arguments.h.
-NONE, SINUSOIDAL, ROTARY, LEARNED, NORMALIZED = (tl.constexpr(n) for n in range(5))
-COPY, HALF, INTERLEAVED = (tl.constexpr(n) for n in range(3))
-STEP_LOW, STEP_HIGH, PHASE, GAIN, RATE, AXIS = (tl.constexpr(n) for n in range(6))
+# A kernel can read a global only if it is a constexpr.
+NONE = tl.constexpr(Kind.NONE.value)
+SINUSOIDAL = tl.constexpr(Kind.SINUSOIDAL.value)
+LEARNED = tl.constexpr(Kind.LEARNED.value)
+NORMALIZED = tl.constexpr(Kind.NORMALIZED.value)
+COPY = tl.constexpr(Pairing.COPY.value)
+HALF = tl.constexpr(Pairing.HALF.value)
+STEP_LOW = tl.constexpr(Field.STEP_LOW.value)
+STEP_HIGH = tl.constexpr(Field.STEP_HIGH.value)
+PHASE = tl.constexpr(Field.PHASE.value)
+GAIN = tl.constexpr(Field.GAIN.value)
+RATE = tl.constexpr(Field.RATE.value)
+AXIS = tl.constexpr(Field.AXIS.value)
 
 
 @dataclass(frozen=True)
@@ -38,31 +48,64 @@ class Variant:
     skips: bool  # one id gets no position
     ptx: bool  # NVIDIA's assembly is allowed
 
+    @staticmethod
+    def of(
+        rows: RowOptions,
+        ptx: bool,
+        tokens: int,
+        align: int,
+        counts: bool,
+        row_stride: int = 0,
+        skips: bool = False,
+    ) -> "Variant":
+        return Variant(
+            kind=int(rows.kind),
+            width=rows.width,
+            tokens=tokens,
+            align=align,
+            row_stride=row_stride,
+            slots=rows.slots,
+            axes=rows.axes,
+            unit_gain=bool(rows.unit_gain),
+            counts=counts,
+            real=rows.position_type in (Type.FLOAT32, Type.FLOAT64),
+            skips=skips,
+            ptx=ptx,
+        )
+
+
+class Items(NamedTuple):
+    """One operand's items, as (batch, middle, inner): seq and head, in the output's order."""
+
+    total: int
+    walk: int
+    middle: int
+    inner: int
+    heads_inner: int
+
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Compile ``function`` with no variant for any integer's value or any index's alignment."""
-    parameters = inspect.signature(function).parameters
-    return triton.jit(
-        function,
-        do_not_specialize=[
-            n for n, p in parameters.items() if p.annotation in (tl.int32, tl.int64)
-        ],
-        do_not_specialize_on_alignment=[
-            n for n in parameters if n in ("ids", "positions", "offsets")
-        ],
-    )
+    """Compile ``function`` with no variant for the alignment of any tensor of indices."""
+    return triton.jit(function, do_not_specialize_on_alignment=["ids", "positions", "offsets"])
 
 
 @jit
-def locate(
-    program: tl.tensor, middle: tl.tensor, inner: tl.tensor, heads_inner: tl.tensor
-) -> tl.tuple:
-    """A program's batch row, step along the sequence, and group of heads."""
-    rest = program // inner
-    i, b = program - rest * inner, rest // middle
+def locate(item: tl.tensor, items: tl.tuple) -> tl.tuple:
+    """An item's batch row, step along the sequence, and group of heads."""
+    middle, inner = items.middle.to(tl.int32), items.inner.to(tl.int32)
+    heads_inner = items.heads_inner.to(tl.int32) != 0
+    rest = item // inner
+    i, b = item - rest * inner, rest // middle
     m = rest - b * middle
-    step, group = tl.where(heads_inner != 0, m, i), tl.where(heads_inner != 0, i, m)
+    step, group = tl.where(heads_inner, m, i), tl.where(heads_inner, i, m)
     return b.to(tl.int64), step.to(tl.int64), group.to(tl.int64)
+
+
+@jit
+def row_offsets(operand: tl.tuple, b: tl.tensor, s: tl.tensor, h: tl.tensor) -> tl.tuple:
+    """In the input and in the output."""
+    at = b * operand.in_batch + s * operand.in_seq + h * operand.in_head
+    return at, b * operand.out_batch + s * operand.out_seq + h * operand.out_head
 
 
 @jit
@@ -70,14 +113,14 @@ def read_position(
     place: tl.tuple, s: tl.tensor, live: tl.tensor, AXIS_INDEX: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     """An int64, a fraction in [-0.5, 0.5], and NaN where no int64 holds the value, else zero."""
-    b, positions, offsets, offset, strides = place
-    pos_batch, pos_seq, pos_axis, offs_batch, offs_seq = strides
+    b, positions, offsets, offset, sizes = place
     fraction = tl.zeros(s.shape, tl.float32)
     poison = fraction
     if positions is None:
         whole = s if V.counts else tl.zeros_like(s)
     else:
-        value = tl.load(positions + b * pos_batch + s * pos_seq + AXIS_INDEX * pos_axis, live, 0)
+        row = positions + b * sizes.position_batch + AXIS_INDEX * sizes.position_axis
+        value = tl.load(row + s * sizes.position_seq, live, 0)
         if value.dtype.is_floating():
             valid = tl.abs(value) < 9223372036854775808.0
             value = tl.where(valid, value, 0.0)
@@ -89,7 +132,8 @@ def read_position(
             whole = value.to(tl.int64)
     whole += offset
     if offsets is not None:
-        whole += tl.load(offsets + b * offs_batch + s * offs_seq, live, 0).to(tl.int64)
+        at = b * sizes.offset_batch + s * sizes.offset_seq
+        whole += tl.load(offsets + at, live, 0).to(tl.int64)
     return whole, fraction, poison
 
 
@@ -173,10 +217,9 @@ def find_rows(
 ) -> tl.tuple:
     """Pointers to a tile's rows, which of them may be read, and which get no position."""
     if ids is None:
-        pointers, readable, plain = cursor, live, live & False
+        pointers, readable, plain = cursor, live, tl.zeros_like(live)
     else:
-        rows, unencoded_id = lookup
         token = tl.load(cursor, live, 0).to(tl.int64)
-        readable = token.to(tl.uint64) < rows.to(tl.uint64)
-        pointers, plain = x + c + token * V.row_stride, token == unencoded_id
+        readable = token.to(tl.uint64) < lookup.rows.to(tl.uint64)
+        pointers, plain = x + c + token * V.row_stride, token == lookup.unencoded_id
     return pointers, readable, plain

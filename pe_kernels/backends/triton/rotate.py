@@ -83,41 +83,31 @@ def _walk(
 
 @common.kernel
 def rotate(
-    x: tl.tensor, out: tl.tensor, ids: tl.tensor, k: tl.tensor, k_out: tl.tensor,
-    positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor, offset: tl.int64,
-    pos_batch: tl.int64, pos_seq: tl.int64, pos_axis: tl.int64,
-    offs_batch: tl.int64, offs_seq: tl.int64,
-    length: tl.int64, walk: tl.int32, scale: tl.float32,
-    rows: tl.int64, unencoded_id: tl.int64,
-    heads: tl.int64, middle: tl.int32, inner: tl.int32, heads_inner: tl.int32,
-    x_batch: tl.int64, x_seq: tl.int64, x_head: tl.int64,
-    out_batch: tl.int64, out_seq: tl.int64, out_head: tl.int64,
-    k_heads: tl.int64, k_middle: tl.int32, k_inner: tl.int32, k_heads_inner: tl.int32,
-    k_batch: tl.int64, k_seq: tl.int64, k_head: tl.int64,
-    k_out_batch: tl.int64, k_out_seq: tl.int64, k_out_head: tl.int64,
-    x_items: tl.int32, sign: tl.float32,
+    x: tl.tensor, out: tl.tensor, k: tl.tensor, k_out: tl.tensor,
+    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
+    offset: tl.tensor, scale: tl.tensor,
+    sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple,
+    k_operand: tl.tuple, k_items: tl.tuple, sign: tl.tensor,
     V: tl.constexpr, RUNS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = RUNS[len(RUNS) - 1].value.end
     TOKENS: tl.constexpr = V.tokens
     block, item = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
-    if k is not None:  # noqa: SIM102  (the first test is made when compiling)
+    if k is not None:
+        x_items = items.total.to(tl.int32)
         if item >= x_items:
             item -= x_items
-            x, out = k, k_out
-            heads, middle, inner, heads_inner = k_heads, k_middle, k_inner, k_heads_inner
-            x_batch, x_seq, x_head = k_batch, k_seq, k_head
-            out_batch, out_seq, out_head = k_out_batch, k_out_seq, k_out_head
-    b, step, group = locate(item, middle, inner, heads_inner)
+            x, out, operand, items = k, k_out, k_operand, k_items
+    b, step, group = locate(item, items)
+    walk = items.walk.to(tl.int32)
     s, h = step * TOKENS + tl.arange(0, TOKENS)[:, None], group * walk
-    count = tl.minimum(walk, heads - h).to(tl.int32)
+    count = tl.minimum(walk, operand.heads - h).to(tl.int32)
 
-    strides = (pos_batch, pos_seq, pos_axis, offs_batch, offs_seq)
-    place = (b, positions, offsets, offset, strides)
-    lookup = (rows, unencoded_id)
-    tile = (s, s < length, count, waves, scale, sign)
-    source = (x, b * x_batch + s * x_seq + h * x_head, x_head, ids, lookup)
-    target = (out, b * out_batch + s * out_seq + h * out_head, out_head)
+    at, to = common.row_offsets(operand, b, s, h)
+    place = (b, positions, offsets, offset, sizes)
+    tile = (s, s < sizes.length, count, waves, scale, sign)
+    source = (x, at, operand.in_head, ids, lookup)
+    target = (out, to, operand.out_head)
     for r in tl.static_range(len(RUNS)):
         if (block >= RUNS[r].value.first) & (block < RUNS[r].value.end):
             _walk(block - RUNS[r].value.first, tile, place, source, target, RUNS[r], V)

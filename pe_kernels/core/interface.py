@@ -1,0 +1,328 @@
+"""The C interface of the kernels, described once.
+
+``csrc/build.py`` writes the header from this file, and Python packs the same classes, so the two
+cannot disagree. The build runs it without torch: it imports only the standard library.
+
+A kernel takes three structs, by how often they change:
+
+=======  ===============================================================
+options  dtypes, widths and flags
+sizes    lengths and strides, in elements. Each member is a flat struct.
+buffers  addresses, then numbers, of one call
+=======  ===============================================================
+
+Python has checked all that does not depend on a tensor's values. Kernels check ids and the rows of
+a learned table. Every field takes eight bytes, so no struct has padding.
+"""
+
+import functools
+import typing
+import zlib
+from enum import IntEnum
+from typing import Annotated, Any, NamedTuple
+
+MAX_RUNS = 16
+MAX_AXES = 16
+
+# In a struct of buffers, inputs and numbers are the call's fields of the same names. Outputs and
+# constants are filled in order. One that the call does not have is null.
+Input = Annotated[Any, "input"]
+Output = Annotated[Any, "output"]
+Constant = Annotated[Any, "constant"]
+Address = Annotated[int, "address"]
+
+
+class Type(IntEnum):
+    ABSENT = 0
+    FLOAT32 = 1
+    BFLOAT16 = 2
+    FLOAT16 = 3
+    FLOAT64 = 4
+    INT32 = 5
+    INT64 = 6
+
+
+class Kind(IntEnum):
+    NONE = 0
+    SINUSOIDAL = 1
+    ROTARY = 2
+    LEARNED = 3
+    NORMALIZED = 4
+
+
+class Pairing(IntEnum):
+    COPY = 0
+    HALF = 1
+    INTERLEAVED = 2
+
+
+class Status(IntEnum):
+    """What a kernel returns. Positive values are CUDA's errors."""
+
+    OK = 0
+    BAD_ID = -1
+    BAD_POSITION = -2
+    NO_MEMORY = -3
+
+
+class Field(IntEnum):
+    """The rows of the wave table. Each has ``slots`` 32-bit entries, padded with zeros."""
+
+    STEP_LOW = 0
+    STEP_HIGH = 1
+    PHASE = 2
+    GAIN = 3
+    RATE = 4
+    AXIS = 5
+
+
+class InstructionSet(IntEnum):
+    BASELINE = 0
+    AVX2 = 1
+    AVX512 = 2
+
+
+class Target(NamedTuple):
+    """Where a kernel runs: its last argument."""
+
+    instruction_set: int = 0  # the best that a CPU kernel may use
+    stream: Address = 0  # of the current GPU
+    busy_threads: int = 0  # a GPU's walks shorten until there are about this many
+
+
+class Run(NamedTuple):
+    """Adjacent channels that a rotation pairs in one way, or copies."""
+
+    pairing: int
+    channel: int
+    width: int
+    slot: int  # of its first pair
+
+
+class RowOptions(NamedTuple):
+    """The rows of channels, and what position does to them."""
+
+    kind: int
+    type: int
+    width: int
+    position_type: int
+    offset_type: int
+    axes: int
+    slots: int
+    unit_gain: int
+    inverse: int
+    run_count: int
+    runs: Annotated[tuple[Run, ...], MAX_RUNS]
+
+
+class TokenSizes(NamedTuple):
+    """The length, and the strides of positions and offsets over (batch, seq, axis)."""
+
+    length: int
+    counting: int  # 1 where the index along seq is the position
+    position_batch: int = 0
+    position_seq: int = 0
+    position_axis: int = 0
+    offset_batch: int = 0
+    offset_seq: int = 0
+
+
+class Operand(NamedTuple):
+    """One input with its output, as (batch, seq, head, channels). All heads share a position.
+
+    With ids, the ``in_`` strides step through the ids.
+    """
+
+    batch: int = 0
+    heads: int = 0
+    in_batch: int = 0
+    in_seq: int = 0
+    in_head: int = 0
+    out_batch: int = 0
+    out_seq: int = 0
+    out_head: int = 0
+
+
+class LookupSizes(NamedTuple):
+    """The weight, and the table of a learned encoding."""
+
+    rows: int = 0
+    row_stride: int = 0
+    unencoded_id: int = -1
+    table_rows: int = 0
+    table_stride: int = 0
+
+
+class EncodeOptions(NamedTuple):
+    rows: RowOptions
+    id_type: int
+    table_type: int
+    ramp_length: float  # of a normalized encoding
+
+
+class EncodeSizes(NamedTuple):
+    tokens: TokenSizes
+    lookup: LookupSizes
+    x: Operand
+    k: Operand
+
+
+class EncodeBuffers(NamedTuple):
+    x: Input  # with ids, the weight
+    k: Input
+    ids: Input
+    table: Input
+    positions: Input
+    offsets: Input
+    out: Output
+    k_out: Output
+    waves: Constant
+    offset: int
+    scale: float
+
+
+class SumOptions(NamedTuple):
+    type: int
+    out_type: int
+    id_type: int
+    width: int
+    rows: int
+    skipped_id: int
+
+
+class GradientRows(NamedTuple):
+    """Token t's gradient is the row at (t / inner / middle, t / inner % middle, t % inner)."""
+
+    tokens: int
+    middle: int
+    inner: int
+    outer_stride: int
+    middle_stride: int
+    inner_stride: int
+
+
+class SumSizes(NamedTuple):
+    grad: GradientRows
+
+
+class SumBuffers(NamedTuple):
+    grad: Input
+    ids: Input  # contiguous
+    out: Output
+    scale: float
+
+
+class Chunks(NamedTuple):
+    """Tokens sorted by id, in chunks of ``2 ** shift``."""
+
+    tokens: int
+    shift: int
+    stride: int  # the gradient of place i is the row at order[i] * stride
+
+
+class SortedSizes(NamedTuple):
+    chunks: Chunks
+
+
+class SortedBuffers(NamedTuple):
+    grad: Input
+    ids: Input  # sorted
+    order: Input
+    starts: Input  # row r sums places starts[r] up to starts[r + 1]
+    out: Output
+    partials: Output  # two rows a chunk: for the id that it continues, and the one it leaves open
+    scale: float
+
+
+class Kernel(NamedTuple):
+    """``int pe_<name>(options, sizes, buffers, target)``. A library need not have them all."""
+
+    name: str
+    options: type[Any]
+    sizes: type[Any]
+    buffers: type[Any]
+
+
+ENCODE = Kernel("encode", EncodeOptions, EncodeSizes, EncodeBuffers)
+SUM_ROWS = Kernel("sum_rows", SumOptions, SumSizes, SumBuffers)
+SUM_SORTED_ROWS = Kernel("sum_sorted_rows", SumOptions, SortedSizes, SortedBuffers)
+
+# The other functions, each with its result and then its parameters.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "pe_interface_digest": (int,),
+    "pe_use_threads": (None, Address, Address),
+    "pe_instruction_set": (str, int),
+    "pe_can_run": (int,),
+    "pe_describe_error": (str, int),
+}
+
+_C_TYPES: dict[Any, str] = {
+    None: "void",
+    int: "int64_t",
+    float: "double",
+    str: "const char*",
+    Input: "const void*",
+    Output: "void*",
+    Constant: "const void*",
+    Address: "void*",
+}
+
+
+def members(struct: type[Any]) -> dict[str, Any]:
+    return dict(struct.__annotations__)
+
+
+def array(annotation: Any) -> tuple[Any, int] | None:
+    """The element type and length of a member that is an array."""
+    if typing.get_origin(annotation) is not Annotated or annotation in _C_TYPES:
+        return None
+    elements, length = typing.get_args(annotation)
+    return typing.get_args(elements)[0], length
+
+
+def _constant(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def _member(name: str, annotation: Any) -> str:
+    if found := array(annotation):
+        return f"{found[0].__name__} {name}[{found[1]}];"
+    return f"{_C_TYPES.get(annotation) or annotation.__name__} {name};"
+
+
+def _declaration(name: str, value: Any) -> str | None:
+    if isinstance(value, int):
+        return f"constexpr int {_constant(name)} = {value};"
+    if isinstance(value, Kernel):
+        structs = (value.options, value.sizes, value.buffers, Target)
+        parameters = ", ".join(f"const {each.__name__}*" for each in structs)
+        return f"PE_EXPORT int pe_{value.name}({parameters});"
+    if not isinstance(value, type) or value.__module__ != __name__ or value is Kernel:
+        return None
+    if issubclass(value, IntEnum):
+        entries = ", ".join(f"{_constant(each.name)} = {each.value}" for each in value)
+        return f"enum {name} : int {{ {entries} }};"
+    return f"struct {name} {{ {' '.join(_member(*each) for each in members(value).items())} }};"
+
+
+def _declarations() -> str:
+    lines = [_declaration(name, value) for name, value in globals().copy().items()]
+    for name, types in FUNCTIONS.items():
+        result, *parameters = (_C_TYPES[each] for each in types)
+        lines.append(f"PE_EXPORT {result} {name}({', '.join(parameters)});")
+    return "\n".join(filter(None, lines))
+
+
+@functools.cache
+def digest() -> int:
+    """Changes with any name, type, value or order above. A library holds that of its build."""
+    return zlib.crc32(_declarations().encode())
+
+
+def header() -> str:
+    return (
+        "// Written by pe_kernels/core/interface.py, which explains every field.\n"
+        "#pragma once\n#include <cstdint>\n"
+        '#define PE_EXPORT extern "C" __attribute__((visibility("default")))\n'
+        f"namespace pe {{\n{_declarations()}\nconstexpr int64_t kDigest = {digest()};\n}}\n"
+    )

@@ -1,0 +1,59 @@
+"""How outputs lie in memory: dense, channels innermost, other dims in the input's order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# A shape, its strides and a dtype.
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+def memory_order(x: Tensor) -> Sequence[int]:
+    """The dims before the channels, outermost first. Broadcast and unit dims keep their place."""
+    return _order(x, tuple(x.shape))
+
+
+def _order(x: Tensor, shape: tuple[int, ...]) -> Sequence[int]:
+    dims = range(len(shape) - 1)
+    if x.is_contiguous():
+        return dims
+    strides = x.stride()
+    if 1 not in shape and 0 not in strides:
+        return sorted(dims, key=strides.__getitem__, reverse=True)
+    order = list(dims)
+    movable = [dim for dim in dims if shape[dim] != 1 and strides[dim] != 0]
+    ranked = sorted(movable, key=strides.__getitem__, reverse=True)
+    for n, place in enumerate(movable):
+        order[place] = ranked[n]
+    return order
+
+
+def dense(shape: tuple[int, ...], order: Sequence[int], dtype: torch.dtype) -> Layout:
+    strides, stride, size = [1] * len(shape), 1, shape[-1]
+    for dim in reversed(order):
+        stride = stride * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
+        strides[dim], size = stride, shape[dim]
+    return shape, tuple(strides), dtype
+
+
+def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    return dense(shape, range(len(shape) - 1), dtype)
+
+
+def like(x: Tensor) -> Layout:
+    shape = tuple(x.shape)
+    return dense(shape, _order(x, shape), x.dtype)
+
+
+def empty(beside: Tensor, layout: Layout) -> Tensor:
+    shape, strides, dtype = layout
+    return beside.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def in_order_of(x: Tensor, y: Tensor) -> Tensor:
+    """``y``, laid out ``like(x)``, by ops that any transform understands."""
+    order = [*memory_order(x), x.dim() - 1]
+    if order == sorted(order):
+        return y.contiguous()
+    return y.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])

@@ -1,0 +1,479 @@
+"""``encode``: read rows, scale them, and add to them or rotate them by position.
+
+It is linear in its rows. Their gradient is a scaling or the opposite rotation, and then
+``sum_rows`` if they were looked up, so derivatives of any order run on the kernels.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pe_kernels.backends import state
+from pe_kernels.backends.base import KernelBackend, Launch
+from pe_kernels.backends.binding import Binding
+from pe_kernels.core import checks, interface, layouts, private
+from pe_kernels.core.interface import EncodeOptions, EncodeSizes, LookupSizes, Status
+from pe_kernels.core.layouts import Layout
+from pe_kernels.core.spec import NONE, Spec, parse
+from pe_kernels.ops import formulas, geometry
+from pe_kernels.ops.define import define
+from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
+from pe_kernels.ops.sum_rows import SumRows, sum_rows
+from pe_kernels.ops.tokens import Tokens, check_indices, check_seq_dim, from_user
+
+if TYPE_CHECKING:
+    from pe_kernels.ops.mesh import Mesh, Split
+
+_NO_LOOKUP = LookupSizes()
+
+
+class Encode(NamedTuple):
+    x: Tensor  # the rows; a lookup reads it as ``weight``
+    k: Tensor | None  # a second tensor to rotate
+    ids: Tensor | None
+    table: Tensor | None  # the rows of a learned encoding
+    positions: Tensor | None
+    offsets: Tensor | None
+    offset: int
+    encoding: str  # a Spec's text
+    seq_dim: int | None = None
+    scale: float = 1.0
+    padding_idx: int | None = None
+    encode_padding: bool = True
+    sparse: bool = False
+    inverse: bool = False  # rotate by the negated angle
+    backend: str | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        assert self.ids is not None
+        return self.x
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.x] if self.k is None else [self.x, self.k]
+
+    @property
+    def unencoded_id(self) -> int | None:
+        """The id whose tokens get no position."""
+        if self.padding_idx is None or self.encode_padding:
+            return None
+        return self.padding_idx % self.weight.shape[0]
+
+    def tokens(self) -> Tokens:
+        if self.ids is None:
+            shape = tuple(self.x.shape)[:-1]
+            rank = len(shape) + 1
+        else:
+            shape = tuple(self.ids.shape)
+            rank = len(shape) or 1
+        seq = len(shape) - 1 if self.seq_dim is None else self.seq_dim % rank
+        axes = parse(self.encoding).num_axes
+        return Tokens(shape, seq, self.positions, self.offsets, self.offset, axes)
+
+
+def encode(
+    x: Tensor,
+    k: Tensor | None,
+    ids: Tensor | None,
+    table: Tensor | None,
+    encoding: str,
+    positions: Any,
+    offset: Any,
+    seq_dim: Any,
+    scale: Any = 1.0,
+    padding_idx: Any = None,
+    encode_padding: bool = True,
+    sparse: bool = False,
+) -> list[Tensor]:
+    """What the public functions call: gives a user's arguments the op's types, and runs it."""
+    offsets, offset, seq_dim = from_user(positions, offset, seq_dim)
+    if type(scale) is not float:
+        scale = checks.real("scale", scale)
+    if padding_idx is not None:
+        padding_idx = checks.integer("padding_idx", padding_idx)
+    fields = (
+        x, k, ids, table, positions, offsets, offset, encoding, seq_dim, scale,
+        padding_idx, encode_padding, sparse, False, state.choice,
+    )  # fmt: skip
+    call = tuple.__new__(Encode, fields)  # twice as quick as Encode(*fields)
+    return _OP.route(call)
+
+
+def look_up(weight: Tensor, ids: Tensor, backend: str | None, **options: Any) -> Tensor:
+    """With no encoding."""
+    call = Encode(weight, None, ids, None, None, None, 0, NONE, backend=backend, **options)
+    (rows,) = _OP.route(call)
+    return rows
+
+
+# Checks and layout
+
+
+def _check(call: Encode) -> None:
+    spec, name = parse(call.encoding), "x" if call.ids is None else "weight"
+    checks.operand(name, call.x, checks.FLOATS)
+    device = call.x.device
+    if call.ids is None:
+        check_seq_dim("x", call.x, call.seq_dim, has_channels=True)
+        if call.padding_idx is not None:
+            raise ValueError(f"padding_idx must be None without ids, got {call.padding_idx}")
+    else:
+        checks.operand("ids", call.ids, checks.IDS, device)
+        checks.matrix("weight", call.weight)
+        if spec.kind != "none" or call.ids.dim() > 0:
+            check_seq_dim("ids", call.ids, call.seq_dim, has_channels=False)
+        elif call.offsets is not None:
+            raise ValueError("offset must be an int for ids with no dims, got a tensor")
+    spec.check_width(name, call.x.shape[-1])
+    if spec.kind == "learned":
+        table = checks.tensor("table", call.table)
+        checks.operand("the learned table", table, checks.FLOATS, device)
+    elif call.table is not None:
+        raise ValueError(f"table must be None for a {spec.kind} encoding, got a tensor")
+    if spec.kind != "rotary" or call.ids is not None:
+        if call.inverse:
+            raise ValueError("inverse must be False, except to rotate without ids, got True")
+        if call.k is not None:
+            raise ValueError("k must be None, except to rotate without ids, got a tensor")
+    check_indices(call.positions, call.offsets, spec, device)
+    if call.k is not None:
+        checks.operand("k", call.k, (call.x.dtype,), device)
+
+
+def _lay_out(call: Encode) -> list[Layout]:
+    x, k, ids, table = call.x, call.k, call.ids, call.table
+    if table is not None and (
+        table.dim() != 2 or table.shape[0] == 0 or table.shape[1] != x.shape[-1]
+    ):
+        raise ValueError(
+            f"the learned table must have at least one row and the input's {x.shape[-1]} "
+            f"channels, got shape {tuple(table.shape)}"
+        )
+    if k is not None or call.positions is not None or call.offsets is not None:
+        tokens = call.tokens()
+        tokens.check_sizes(per_token=ids is not None)
+        if k is not None:
+            tokens.check_partner("x", x, k)
+            return [layouts.like(x), layouts.like(k)]
+    if ids is None:
+        return [layouts.like(x)]
+    rows, width = call.weight.shape
+    if call.padding_idx is not None:
+        checks.padding_index(call.padding_idx, rows)
+    checks.addressable(ids, rows)
+    return [layouts.contiguous((*ids.shape, width), x.dtype)]
+
+
+# The formula
+
+
+def _formula(call: Encode, fetch: Fetch) -> list[Tensor]:
+    spec, tokens, device = parse(call.encoding), call.tokens(), call.x.device
+    work = formulas.working_dtype(call.x, call.table)
+    if call.ids is None:
+        rows = [x.to(work) for x in call.inputs]
+    else:
+        rows = [_rows_of("ids", call.ids, call.weight, work, call.padding_idx, call.sparse)]
+    rows = [row * call.scale for row in rows]
+
+    if spec.kind == "none":
+        encoded = rows
+    elif call.table is not None:
+        encoded = [rows[0] + _rows_of("positions", tokens.integers(device), call.table, work)]
+    elif spec.length is not None:
+        whole, fraction = formulas.split(tokens, work, device)
+        encoded = [rows[0] + (whole.to(work) + fraction) / spec.length]
+    elif spec.kind == "sinusoidal":
+        angles, gains = formulas.angles_and_gains(tokens, spec, work, device, fetch)
+        encoded = [rows[0] + gains * angles.sin()]
+    else:
+        encoded = formulas.rotate(rows, tokens, spec, fetch, call.inverse)
+
+    if call.ids is None:
+        pairs = zip(call.inputs, encoded, strict=True)
+        return [layouts.in_order_of(x, y.to(x.dtype)) for x, y in pairs]
+    if call.unencoded_id is not None:
+        encoded = [torch.where((call.ids == call.unencoded_id).unsqueeze(-1), rows[0], encoded[0])]
+    return [encoded[0].to(call.weight.dtype).contiguous()]
+
+
+def _rows_of(
+    name: str,
+    index: Tensor,
+    weight: Tensor,
+    work: torch.dtype,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+) -> Tensor:
+    if weight.requires_grad and torch.is_grad_enabled() and not sparse:
+        weight = weight.to(work)  # so that autograd sums in it too
+    try:
+        return functional.embedding(index, weight, padding_idx, sparse=sparse).to(work)
+    except IndexError:
+        if private.may_be_transformed(index):
+            raise IndexError(f"{name} must be in [0, {weight.shape[0]})") from None
+        raise checks.out_of_range(name, index, weight.shape[0]) from None
+
+
+# The gradient
+
+
+def _save(ctx: Any, call: Encode, outputs: list[Tensor]) -> None:
+    # An offset that backward never reads may be advanced in place before it.
+    placed = "table" in ctx.wanted or parse(call.encoding).kind == "rotary"
+    ctx.save_for_backward(call.ids, *((call.positions, call.offsets) if placed else (None, None)))
+    ctx.seq, ctx.offset, ctx.encoding = call.tokens().seq, call.offset, call.encoding
+    ctx.scale, ctx.inverse = call.scale, call.inverse
+    ctx.unencoded_id = call.unencoded_id
+    if call.ids is not None:
+        ctx.rows, ctx.padding_idx, ctx.sparse = call.weight.shape[0], call.padding_idx, call.sparse
+    if call.table is not None:
+        ctx.table_rows, ctx.table_dtype = call.table.shape[0], call.table.dtype
+    if call.k is not None and len(ctx.wanted) == 1:
+        ctx.mark_non_differentiable(outputs[1] if "x" in ctx.wanted else outputs[0])
+
+
+def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> dict[str, Tensor]:
+    ids, positions, offsets = ctx.saved_tensors
+    spec = parse(ctx.encoding)
+    given = {name: each for name, each in (("x", grad), ("k", k_grad)) if each is not None}
+    grad, *_ = given.values()
+    tokens = Tokens(grad.shape[:-1], ctx.seq, positions, offsets, ctx.offset, spec.num_axes)
+    if spec.kind == "rotary" and ids is None:
+        return dict(zip(given, _turn_back(ctx, tokens, *given.values()), strict=True))
+    found = {}
+    if "table" in ctx.wanted:
+        found["table"] = _table_gradient(ctx, grad, ids, tokens)
+    if "x" in ctx.wanted and ids is not None:
+        found["x"] = _weight_gradient(ctx, grad, ids, tokens, spec)
+    elif "x" in ctx.wanted:
+        found["x"] = grad if ctx.scale == 1 else grad * ctx.scale
+    return found
+
+
+def _turn_back(ctx: Any, tokens: Tokens, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
+    options = {"scale": ctx.scale, "inverse": not ctx.inverse, "backend": ctx.backend}
+    place = tokens.as_arguments()
+    return _OP.route(Encode(x, k, None, None, encoding=ctx.encoding, **place, **options))
+
+
+def _weight_gradient(ctx: Any, grad: Tensor, ids: Tensor, tokens: Tokens, spec: Spec) -> Tensor:
+    scale = ctx.scale
+    if spec.kind == "rotary":
+        rows = grad
+        if ids.dim() > 2 and tokens.positions is not None:  # only a lookup takes one for each id
+            tokens, rows = tokens.one_by_one(grad.device), grad.reshape(-1, 1, grad.shape[-1])
+        (rows,) = _turn_back(ctx, tokens, rows)
+        grad, scale = rows.view(grad.shape), 1.0
+    call = SumRows(grad, ids, ctx.rows, grad.dtype, scale, ctx.padding_idx, ctx.backend)
+    if ctx.sparse:
+        return torch.ops.aten.embedding_backward(  # type: ignore[no-any-return]
+            grad * scale, ids, ctx.rows, call.skipped_id, False, True
+        )
+    return sum_rows(call)
+
+
+def _table_gradient(ctx: Any, grad: Tensor, ids: Tensor, tokens: Tokens) -> Tensor:
+    index, rows = tokens.integers(grad.device).expand(tokens.shape), ctx.table_rows
+    call = SumRows(grad, index, rows, ctx.table_dtype, backend=ctx.backend)
+    if ctx.unencoded_id is None:
+        return sum_rows(call)
+    # Tokens without a position go to one more row, which is dropped.
+    index = index.masked_fill(ids == ctx.unencoded_id, rows)
+    return sum_rows(call._replace(ids=index, num_rows=rows + 1, padding_idx=rows))[:rows]
+
+
+# The kernel
+
+
+def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
+    if geometry.is_narrow(call.positions) or geometry.is_narrow(call.offsets):
+        return lambda call, wanted: _OP.instead(_readable)
+    spec, device = parse(call.encoding), call.x.device
+    options = EncodeOptions(
+        rows=geometry.row_options(spec, call.x, call.positions, call.offsets, call.inverse),
+        id_type=geometry.type_of(call.ids),
+        table_type=geometry.type_of(call.table),
+        ramp_length=spec.length or 1.0,
+    )
+    binding = Binding(interface.ENCODE, call, len(call.inputs), geometry.waves(spec, device))
+    launcher = backend.launcher(binding, options, device)
+
+    def fit(call: Encode, wanted: list[Layout]) -> Launch:
+        if (sizes := _sizes(call, wanted)) is None:
+            if not all(map(geometry.has_dense_channels, (call.x, call.k, call.table))):
+                return _OP.instead(_readable)
+            return _OP.instead(_one_by_one) if call.k is None else _launch_apart
+        return launcher(sizes) if sizes.x.batch or sizes.k.batch else _launch_nothing
+
+    return fit
+
+
+def _sizes(call: Encode, wanted: list[Layout]) -> EncodeSizes | None:
+    """None where the call must be rearranged for the kernels."""
+    tokens = call.tokens()
+    if not tokens.shape or (found := geometry.token_sizes(tokens)) is None:
+        return None
+    sizes, seq, batch = found
+    x = geometry.operand(call.x if call.ids is None else call.ids, wanted[0], seq, batch)
+    k = geometry.NO_OPERAND if call.k is None else geometry.operand(call.k, wanted[1], seq, batch)
+    if x is None or k is None:
+        return None
+    if call.ids is None and call.table is None:
+        return EncodeSizes(sizes, _NO_LOOKUP, x, k)
+    weight = None if call.ids is None else call.weight
+    if not (geometry.has_dense_channels(weight) and geometry.has_dense_channels(call.table)):
+        return None
+    unencoded_id = -1 if call.encode_padding or call.unencoded_id is None else call.unencoded_id
+    lookup = LookupSizes(*_extent(weight), unencoded_id, *_extent(call.table))
+    return EncodeSizes(sizes, lookup, x, k)
+
+
+def _extent(table: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if table is None else (table.shape[0], table.stride()[0])
+
+
+def _launch_nothing(call: Encode, outputs: list[Tensor]) -> int:
+    return Status.OK
+
+
+def _launch_apart(call: Encode, outputs: list[Tensor]) -> int:
+    for x, y in zip(call.inputs, outputs, strict=True):
+        _OP.fill(call._replace(x=x, k=None), [y])
+    return Status.OK
+
+
+def _readable(call: Encode) -> Encode:
+    return call._replace(
+        x=geometry.with_dense_channels(call.x),
+        k=None if call.k is None else geometry.with_dense_channels(call.k),
+        table=None if call.table is None else geometry.with_dense_channels(call.table),
+        positions=geometry.widened(call.positions),
+        offsets=geometry.widened(call.offsets),
+    )
+
+
+def _one_by_one(call: Encode) -> Encode:
+    """The same tokens, in the output's order, as a batch of one-token sequences."""
+    if call.ids is None:
+        order = layouts.memory_order(call.x)
+        flat = call._replace(x=call.x.permute(*order, -1).reshape(-1, 1, call.x.shape[-1]))
+    else:
+        order, flat = None, call._replace(ids=call.ids.reshape(-1, 1))
+    if parse(call.encoding).kind == "none":
+        return flat._replace(offsets=None, seq_dim=1)
+    return flat._replace(**call.tokens().one_by_one(call.x.device, order).as_arguments())
+
+
+def _blame(call: Encode, status: int) -> Exception | None:
+    if status == Status.BAD_ID and call.ids is not None:
+        return checks.out_of_range("ids", call.ids, len(call.weight))
+    if status == Status.BAD_POSITION and call.table is not None:
+        rows = call.tokens().integers(call.table.device)
+        return checks.out_of_range("positions", rows, len(call.table))
+    return None
+
+
+# DTensors
+
+
+def _shard(call: Encode, mesh: "Mesh") -> list[Tensor]:
+    if call.sparse and call.x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("sparse must be False to train a DTensor weight, got True")
+    if call.k is not None:
+        apart = [call._replace(x=x, k=None) for x in call.inputs]
+        x_split, k_split = (mesh.split(each.x, each.tokens()) for each in apart)
+        if x_split != k_split:
+            return [y for each in apart for y in _shard(each, mesh)]
+    tokens = call.tokens()
+    split = mesh.split(call.x if call.ids is None else call.ids, tokens)
+    if mesh.holds_nothing:
+        outputs = [mesh.unwrap(x).clone() for x in call.inputs]
+    else:
+        table = None if call.table is None else mesh.local(call.table, split, ())
+        local = call._replace(table=table, **mesh.localize(tokens, split))
+        if call.ids is None:
+            x, *k = (mesh.local(each, split, range(each.dim())) for each in call.inputs)
+            outputs = _OP.route(local._replace(x=x, k=k[0] if k else None))
+            # A collective may have changed the order in memory that the global strides describe.
+            outputs = list(map(layouts.in_order_of, call.inputs, outputs))
+        else:
+            outputs = _embed_shard(call, call.ids, local, mesh, split)
+    return [mesh.wrap(y, split, each) for y, each in zip(outputs, _lay_out(call), strict=True)]
+
+
+def _embed_shard(
+    call: Encode, all_ids: Tensor, local: Encode, mesh: "Mesh", split: "Split"
+) -> list[Tensor]:
+    ids = mesh.local(all_ids, split, range(all_ids.dim()))
+    if all(dim is None for dim in mesh.shards(call.weight, (0, 1))):
+        return _OP.route(local._replace(x=mesh.local(call.weight, split, ()), ids=ids))
+    # Whole rows first, so that each is encoded once. They then serve as a weight, in order.
+    rows = mesh.local(_look_up_shards(call, all_ids, mesh, split), split, range(ids.dim()))
+    order = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    weight = rows.reshape(ids.numel(), rows.shape[-1])
+    (encoded,) = _OP.route(local._replace(x=weight, ids=order, padding_idx=None))
+    if call.unencoded_id is None:
+        return [encoded]
+    return [torch.where((ids == call.unencoded_id).unsqueeze(-1), rows * call.scale, encoded)]
+
+
+def _look_up_shards(call: Encode, ids: Tensor, mesh: "Mesh", split: "Split") -> Tensor:
+    """``weight[ids]`` as a DTensor. The shards of the weight stay where they are.
+
+    Torch's own sharded lookup gives zeros for an id out of range, and builds the whole gradient
+    of the weight on every rank.
+    """
+    rank, parts = ids.dim(), mesh.shards(call.weight, (0, 1))
+    # Ranks that share a weight between them need the same ids. Width counts as one more dim of
+    # the tokens, and vocabulary as another.
+    dims = (rank + 1, rank)
+    joint = [dim if part is None else dims[part] for dim, part in zip(split, parts, strict=True)]
+    ids, weight = mesh.local(ids, joint, range(rank)), mesh.local(call.weight, joint, dims)
+    size, held = call.weight.shape[0], weight.shape[0]
+    start, _ = mesh.span(size, parts, 0)
+    padding_idx = None
+    if call.padding_idx is not None and start <= call.padding_idx % size < start + held:
+        padding_idx = int(call.padding_idx % size - start)
+    if 0 not in parts:
+        rows = look_up(weight, ids, call.backend, padding_idx=padding_idx)
+    else:
+        # Looking the zeros up checks every id against the whole vocabulary, on every rank.
+        zeros = look_up(weight.new_zeros(1).expand(size, 1), ids, call.backend)
+        if held == 0:
+            weight = torch.cat((weight, weight.new_zeros(1, weight.shape[1])))
+        mine = (ids >= start) & (ids < start + held)
+        own = torch.where(mine, ids - start, 0)
+        rows = look_up(weight, own, call.backend, padding_idx=padding_idx)
+        rows = torch.where(mine.unsqueeze(-1), rows, zeros)
+    return mesh.wrap(rows, joint, _lay_out(call)[0])
+
+
+def _named_tensors(call: Encode) -> dict[str, Tensor | None]:
+    name = "x" if call.ids is None else "weight"
+    return {name: call.x, "k": call.k, "ids": call.ids, "the learned table": call.table}
+
+
+_OP = define(
+    Parts(
+        schema="encode(Tensor x, Tensor? k, Tensor? ids, Tensor? table, Tensor? positions, "
+        "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, float scale=1.0, "
+        "int? padding_idx=None, bool encode_padding=True, bool sparse=False, bool inverse=False, "
+        "str? backend=None) -> Tensor[]",
+        arguments=Encode,
+        unplanned=("offset", "scale"),
+        check=_check,
+        lay_out=_lay_out,
+        formula=_formula,
+        dtypes=lambda call: [x.dtype for x in (call.x, call.table) if x is not None],
+        plan=_plan,
+        blame=_blame,
+        save=_save,
+        gradient=_gradient,
+        formula_only=("positions",),
+        sharding=Sharding(_named_tensors, _shard),
+    )
+)

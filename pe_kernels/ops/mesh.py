@@ -1,0 +1,143 @@
+"""Runs a call on DTensors: each rank computes the tokens that it holds, at their global positions.
+
+A sharding rule registered with torch could not do this, because no rule can give each rank its own
+offset. So an op's rule unwraps the tensors with a ``Mesh``, and wraps the outputs again.
+
+A ``split`` says how the tokens are spread: for each dim of the mesh, the dim of the tokens that it
+shards, or None. This file is imported only when a DTensor is met.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from pe_kernels.core import angles
+from pe_kernels.core.layouts import Layout
+from pe_kernels.ops import routing
+from pe_kernels.ops.tokens import Tokens
+
+Split = list[int | None]
+Dims = Sequence[int | None]
+
+
+# Dynamo cannot trace the checks. It records one call, which AOTAutograd then traces through.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def shard(name: str, *args: Any) -> list[Tensor]:
+    """The op ``name``, for arguments of which at least one is a DTensor."""
+    op = routing.defined[name]
+    assert op.sharding is not None
+    call = op.arguments(*args)
+    mesh = Mesh(op.sharding.data(call), {"positions": call.positions, "offset": call.offsets})
+    op.checked_layouts(call)  # on global shapes, so that every rank raises alike
+    return op.sharding.rule(call, mesh)
+
+
+class Mesh:
+    """The mesh that all of ``data`` is on. ``indices`` may also be plain, and are then whole."""
+
+    def __init__(self, data: dict[str, Tensor | None], indices: dict[str, Tensor | None]) -> None:
+        named = data | indices
+        first, mesh = next((n, x.device_mesh) for n, x in named.items() if isinstance(x, DTensor))
+        for name, x in named.items():
+            if isinstance(x, DTensor):
+                if x.device_mesh != mesh:
+                    raise ValueError(f"{name} must be on {mesh}, like {first}, got {x.device_mesh}")
+            elif x is not None and name in data:
+                # It could be the whole or this rank's part, and a wrong guess would go unnoticed.
+                raise TypeError(f"{name} must be a DTensor, like {first}, got {type(x).__name__}")
+        self._mesh = mesh
+        self.holds_nothing = mesh.get_coordinate() is None  # this rank is outside the mesh
+
+    def shards(self, x: Tensor, dims: Dims) -> Split:
+        """For each dim of the mesh, the entry of ``dims`` for the dim of ``x`` that it shards."""
+        assert isinstance(x, DTensor)
+        if any(type(p) is not Shard and hasattr(p, "dim") for p in x.placements):
+            dims = ()  # strided shards are not runs of tokens, and nor are the shards beside them
+        return [
+            dims[p.dim] if type(p) is Shard and p.dim < len(dims) else None for p in x.placements
+        ]
+
+    def split(self, source: Tensor, tokens: Tokens) -> Split:
+        """The input's own shards. Where it has none, those of its positions or offsets."""
+        split = self.shards(source, range(len(tokens.shape)))
+        for x, dims in _indices(tokens):
+            if isinstance(x, DTensor):
+                pairs = zip(split, self.shards(x, dims), strict=True)
+                split = [theirs if own is None else own for own, theirs in pairs]
+        return split
+
+    def localize(self, tokens: Tokens, split: Split) -> dict[str, Any]:
+        """This rank's positions and offsets, as arguments of a call."""
+        positions, offsets = (
+            None if x is None else self.local(x, split, dims) for x, dims in _indices(tokens)
+        )
+        offset = tokens.offset
+        if positions is None and tokens.shape:
+            start, _ = self.span(tokens.shape[tokens.seq], split, tokens.seq)
+            offset = offset + start
+            if isinstance(offset, int):
+                offset = angles.signed(offset, 64)  # as the sum wraps on one process
+        return {"positions": positions, "offsets": offsets, "offset": offset}
+
+    def span(self, size: int, split: Split, dim: int) -> tuple[int, int]:
+        """Where this rank's part of a dim starts, and its length, as ``torch.chunk`` cuts it."""
+        start = 0
+        for mesh_dim, index in enumerate(self._mesh.get_coordinate() or ()):
+            if split[mesh_dim] == dim:
+                count = self._mesh.size(mesh_dim)
+                chunk = (size + count - 1) // count
+                skipped = torch.sym_min(chunk * index, size)
+                start, size = start + skipped, torch.sym_min(chunk, size - skipped)
+        return start, size
+
+    def local(self, x: Tensor, split: Split, dims: Dims) -> Tensor:
+        """The part of ``x`` that this rank's tokens need. ``dims`` are its dims among theirs."""
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self._mesh)
+        own = [dims.index(dim) if dim is not None and dim in dims else None for dim in split]
+        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in own)
+        if x.placements != placements:
+            x = x.redistribute(self._mesh, placements)
+        # Where ranks use the same values for different tokens, each finds a part of the gradient.
+        gradient = [
+            Partial() if dim is not None and placement.is_replicate() else placement
+            for dim, placement in zip(split, placements, strict=True)
+        ]
+        local = x.to_local(grad_placements=gradient)
+        expected = tuple(self.span(size, own, dim)[1] for dim, size in enumerate(x.shape))
+        if local.shape != expected:
+            raise ValueError(
+                f"a DTensor of shape {tuple(x.shape)} must be cut as torch.chunk cuts it, with "
+                f"{expected} on this rank, got {tuple(local.shape)}"
+            )
+        return local
+
+    def unwrap(self, x: Tensor) -> Tensor:
+        assert isinstance(x, DTensor)
+        return x.to_local()
+
+    def wrap(self, local: Tensor, split: Split, layout: Layout) -> Tensor:
+        """A split along a dim past the layout's last is one that is summed over."""
+        shape, stride, _ = layout
+        placements = [
+            Replicate() if dim is None else Shard(dim) if dim < len(shape) else Partial()
+            for dim in split
+        ]
+        size = torch.Size(shape)
+        return DTensor.from_local(local, self._mesh, placements, shape=size, stride=stride)
+
+
+def _indices(tokens: Tokens) -> list[tuple[Tensor | None, Dims]]:
+    """Positions and offsets, with the dim of the tokens for each of theirs. None broadcasts."""
+    dims: list[int | None] = list(tokens.position_dims())
+    if (
+        len(dims) == 2
+        and tokens.positions is not None
+        and tokens.positions.shape[tokens.batch] == 1
+    ):
+        dims[tokens.batch] = None
+    per_row = tokens.offsets is not None and tokens.offsets.numel() != 1
+    return [(tokens.positions, dims), (tokens.offsets, [tokens.batch] if per_row else [])]

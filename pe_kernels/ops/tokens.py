@@ -1,0 +1,178 @@
+"""Where the tokens of a call are: the arguments that every op with positions takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pe_kernels.core import checks
+from pe_kernels.core.checks import INT64_MAX, INT64_MIN
+from pe_kernels.core.spec import Spec
+
+
+class Tokens(NamedTuple):
+    shape: tuple[int, ...]  # of the output, without its channels
+    seq: int  # the sequence dim, as an index into shape
+    positions: Tensor | None
+    offsets: Tensor | None
+    offset: int
+    axes: int | None  # the size of the positions' last dim, if that is one of axes
+
+    @property
+    def batch(self) -> int:
+        """The first dim that is not the sequence. A one-dim ``shape`` does not have it."""
+        return 1 if self.seq == 0 else 0
+
+    def position_dims(self) -> Sequence[int]:
+        """The dims of ``shape`` that the dims of ``positions`` stand for."""
+        if self.positions is None:
+            return (self.seq,)
+        rank = self.positions.dim() - (self.axes is not None)
+        if rank == 1:
+            return (self.seq,)
+        if rank == 2:
+            return (0, self.seq or 1)
+        return range(rank)
+
+    def spread(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """Positions and offsets as views that broadcast against ``(*shape, axes)``."""
+        rank, dims = len(self.shape), self.position_dims()
+        positions, offsets = self.positions, self.offsets
+        if positions is None:
+            positions = torch.arange(self.shape[self.seq], device=device)
+        if self.axes is None:
+            positions = positions.unsqueeze(-1)
+        for dim in range(rank):
+            if dim not in dims:
+                positions = positions.unsqueeze(dim)
+        if offsets is not None:
+            shape = [1] * (rank + 1)
+            shape[self.batch] = offsets.numel()
+            offsets = offsets.view(shape)
+        return positions, offsets
+
+    def one_by_one(self, device: torch.device, order: Sequence[int] | None = None) -> "Tokens":
+        """The same tokens as a batch of one-token sequences, with dims flattened in ``order``."""
+        dims = [*(order or range(len(self.shape))), -1]
+        positions, offsets = self.spread(device)
+        tail = () if self.axes is None else (self.axes,)
+        positions = positions.expand(*self.shape, -1).permute(dims).reshape(-1, 1, *tail)
+        if offsets is not None:
+            offsets = offsets.expand(*self.shape, 1).permute(dims).reshape(-1)
+        return Tokens((positions.shape[0], 1), 1, positions, offsets, self.offset, self.axes)
+
+    def integers(self, device: torch.device) -> Tensor:
+        """Each token's integer position, broadcastable against ``shape``."""
+        positions, offsets = self.spread(device)
+        total = positions.long() + self.offset
+        return (total if offsets is None else total + offsets).squeeze(-1)
+
+    def as_arguments(self) -> dict[str, Any]:
+        """For an op's call."""
+        return {
+            "positions": self.positions,
+            "offsets": self.offsets,
+            "offset": self.offset,
+            "seq_dim": self.seq,
+        }
+
+    def check_sizes(self, per_token: bool = False) -> None:
+        """``per_token`` also allows positions of the whole ``shape``."""
+        shape, seq, positions, offsets, _, axes = self
+        batch = shape[self.batch] if len(shape) > 1 else 1
+        if positions is not None:
+            length = shape[seq]
+            allowed: list[tuple[int, ...]] = [(length,)]
+            if len(shape) > 1:
+                allowed += [(1, length), (batch, length)] if seq else [(length, 1), (length, batch)]
+            if per_token and len(shape) > 2:
+                allowed.append(tuple(shape))
+            if axes is not None:
+                allowed = [(*each, axes) for each in allowed]
+            given = positions.shape
+            for each in allowed:
+                if len(each) == len(given) and each == given:  # no guard on sizes of another rank
+                    break
+            else:
+                shapes = " or ".join(dict.fromkeys(map(str, allowed)))
+                raise ValueError(f"positions must have shape {shapes}, got {tuple(given)}")
+        if offsets is not None:
+            count = offsets.numel()
+            if offsets.dim() > 1 or (count != 1 and count != batch):
+                raise ValueError(
+                    f"offset must have shape () or ({batch},), got {tuple(offsets.shape)}"
+                )
+
+    def vary_by_row(self) -> bool:
+        """Whether positions or offsets are given for each batch row."""
+        if self.offsets is not None and self.offsets.numel() != 1:
+            return True
+        dims = self.position_dims()
+        return bool(
+            self.positions is not None and len(dims) > 1 and self.positions.shape[self.batch] != 1
+        )
+
+    def check_partner(self, name: str, x: Tensor, k: Tensor) -> None:
+        """Whether ``k`` has the same tokens as ``x``, with any number of heads."""
+        first, second, seq = x.shape, k.shape, self.seq
+        fits = len(first) == len(second) and first[seq] == second[seq] and first[-1] == second[-1]
+        # In packed (tokens, heads, channels) input the would-be batch dim holds the heads.
+        packed = len(first) == 3 and seq == 0 and not self.vary_by_row()
+        if fits and len(first) > 2 and not packed:
+            fits = first[self.batch] == second[self.batch]
+        if not fits:
+            raise ValueError(
+                f"k must have the rank, batch, length and channels of {name}, {tuple(first)}, "
+                f"got {tuple(second)}"
+            )
+
+
+def from_user(positions: Any, offset: Any, seq_dim: Any) -> tuple[Tensor | None, int, int | None]:
+    """Checks the types of what a user passed, and gives ``offsets``, ``offset`` and ``seq_dim``."""
+    offsets = None
+    if type(offset) is not int and isinstance(offset, Tensor):
+        offsets, offset = offset, 0
+    elif type(offset) is not int or not INT64_MIN <= offset <= INT64_MAX:
+        offset = checks.integer("offset", offset)
+    if positions is not None and type(positions) is not Tensor:
+        checks.tensor("positions", positions)
+    if seq_dim is not None and (type(seq_dim) is not int or not -4 <= seq_dim <= 4):
+        seq_dim = checks.integer("seq_dim", seq_dim)
+    return offsets, offset, seq_dim
+
+
+def check_seq_dim(name: str, source: Tensor, seq_dim: int | None, has_channels: bool) -> None:
+    rank, shape = source.dim(), tuple(source.shape)
+    last = rank - 1 - has_channels
+    if last < 0:
+        needed = "a sequence and channels" if has_channels else "a sequence dim"
+        raise ValueError(f"{name} must have {needed}, got shape {shape}")
+    if seq_dim is None:
+        if has_channels and rank > 3:
+            raise ValueError(
+                f"seq_dim must be given for {name} of shape {shape}, got None: "
+                "2 for (batch, heads, sequence, channels), 1 for (batch, sequence, heads, channels)"
+            )
+    elif not -rank <= seq_dim < rank or seq_dim % rank > last:
+        raise ValueError(
+            f"seq_dim must be in [0, {last}] or [{-rank}, {last - rank}] "
+            f"for {name} of shape {shape}, got {seq_dim}"
+        )
+
+
+def check_indices(
+    positions: Tensor | None, offsets: Tensor | None, spec: Spec, device: torch.device
+) -> None:
+    """All but the sizes of positions and offsets."""
+    if positions is not None:
+        if spec.kind == "none":
+            raise ValueError("positions must be None without an encoding, got a tensor")
+        dtypes = checks.INTEGERS if spec.kind == "learned" else checks.INTEGERS + checks.FLOATS
+        checks.operand("positions", positions, dtypes, device)
+    elif spec.num_axes is not None:
+        raise ValueError(
+            f"positions must be given for an encoding over {spec.num_axes} axes, got None"
+        )
+    if offsets is not None:
+        checks.operand("offset", offsets, checks.INTEGERS, device)

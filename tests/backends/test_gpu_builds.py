@@ -1,0 +1,93 @@
+"""What can be shown of the GPU backends without a GPU, beyond simulating them."""
+
+import ctypes
+import importlib.util
+import json
+import os
+import random
+import shutil
+
+import pytest
+import torch
+
+from pe_kernels.backends import cuda
+from pe_kernels.core import interface
+from tests.support import backends, builds, cases, processes
+
+
+@pytest.fixture
+def triton():
+    if importlib.util.find_spec("triton") is None:
+        builds.lacking("Triton is not installed")
+
+
+@pytest.fixture
+def library():
+    if not cuda.BACKEND.library.path.exists():
+        builds.lacking("the CUDA library was not built: that needs nvcc")
+    return cuda.BACKEND.library
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_triton_launchers_compile(triton, target):
+    processes.python("-m", "tests.support.compile_triton", target)
+
+
+def test_the_cuda_library_loads_and_holds_each_architecture(triton, library):
+    from triton import knobs
+
+    assert library.problem is None
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0 10.0"
+    code = f"import os; os.system('{knobs.nvidia.cuobjdump.path} -lelf {library.path}')"
+    listing = processes.script(code).stdout
+    for flag in builds.BUILD["architecture_flags"](listed.replace("+PTX", "")):
+        assert flag.rpartition("=")[2] + ".cubin" in listing
+
+
+def test_architecture_lists():
+    flags = builds.BUILD["architecture_flags"]
+    codes = [flag.rpartition("=")[2] for flag in flags("8.6;Hopper")]
+    assert codes == ["sm_86", "sm_90", "compute_90"] and flags("native") == ["-arch=native"]
+    with pytest.raises(builds.BUILD["MissingToolError"], match="got 'Kepler'"):
+        flags("Kepler")
+
+
+def test_the_cuda_library_needs_nothing_from_torch(library):
+    """So it loads under any build of torch, or none."""
+    processes.script(f"import ctypes; ctypes.CDLL({str(library.path)!r}, {os.RTLD_NOW})")
+    assert library.functions.pe_interface_digest() == interface.digest()
+
+
+def test_machine_code_of_the_main_paths(triton, library):
+    report = json.loads(
+        processes.python("-m", "tests.support.machine_code", "--json").stdout.splitlines()[-1]
+    )
+    assert len(report) == 8
+    for name, row in report.items():
+        assert row["128-bit loads"] and row["128-bit stores"], name
+        assert row["spills"] == row["float64"] == 0, name
+        assert row["instructions per element"] <= (16 if "embed" in name else 8), (name, row)
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 640, 65537, 2**29 + 1, 2**31 - 1])
+@pytest.mark.parametrize("bits", [32, 64])
+def test_division_by_multiplication_is_exact(value, bits):
+    found, rng, top = (ctypes.c_uint64 * 3)(), random.Random(0), 2 ** (bits - 1) - 1
+    ctypes.CDLL(builds.cuda_tiling()).show_divisor(ctypes.c_uint64(value), bits, found)
+    _, magic, shift = found
+    multiples = [rng.randint(1, top // value) * value for _ in range(200)]
+    assert magic < 2**bits
+    for n in [0, top, *multiples, *(each - 1 for each in multiples)]:
+        assert 2 * n * magic >> bits >> shift == n // value
+
+
+def test_the_host_simulation_catches_a_planted_indexing_fault(tmp_path):
+    csrc = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
+    source = csrc / "cuda/rotate.cu"
+    right, wrong = "found.slots[0] + V / 2", "found.slots[0] + V / 2 * 0"
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
+    faulty = backends.HostCuda(builds.compile_cuda_for_host(tmp_path, csrc, ["-O0"]))
+    with backends.activate("cuda", faulty), pytest.raises(AssertionError, match="wrong"):
+        for seed in range(250):
+            cases.check(random.Random(seed), torch.device("cpu"))

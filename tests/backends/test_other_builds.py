@@ -1,0 +1,48 @@
+"""The kernels' own tests again, under sanitizers and on Arm."""
+
+import platform
+import subprocess
+
+import pytest
+
+from tests.support import builds, processes
+
+SUITE = [
+    "tests/backends/test_differential.py",
+    "tests/backends/test_sizes.py",
+    "tests/ops/test_contract_values.py",
+    "tests/ops/test_errors.py",
+]
+
+
+def run_suite(selection, **environment):
+    result = processes.python("-m", "pytest", "-qxs", *SUITE, "-k", selection, **environment)
+    assert " passed" in result.stdout
+
+
+@pytest.mark.parametrize("backend", ["cpp", "cuda"])
+def test_under_address_and_undefined_behaviour_sanitizers(backend):
+    builds.sanitized_cpu() if backend == "cpp" else builds.cuda_for_host(sanitized=True)
+    compiler, runtimes = builds.BUILD["host_compiler"](), []
+    for name in ("libasan.so", "libstdc++.so"):
+        path = subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        if path == name:
+            builds.lacking(f"the compiler has no {name}")
+        runtimes.append(path)
+    run_suite(
+        f"{backend} and not (grid or scattered or circle)",
+        LD_PRELOAD=" ".join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0",  # Python and torch leak by design
+        CUDA_VISIBLE_DEVICES="",
+        PE_KERNELS_CASES="100",
+    )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the suite runs natively")
+def test_on_arm():
+    from tests.support.arm import EmulatedArm
+
+    EmulatedArm()
+    run_suite(
+        "cpp and not (avx2 or baseline or grid)", PE_KERNELS_TEST_ARM="1", PE_KERNELS_CASES="100"
+    )

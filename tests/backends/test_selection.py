@@ -1,0 +1,141 @@
+"""Which backend serves, and what happens when one cannot."""
+
+import shutil
+import threading
+
+import pytest
+import torch
+
+import pe_kernels as pe
+from pe_kernels.backends import cpp
+from pe_kernels.cli.check import check
+from pe_kernels.ops import plans
+from tests.support import backends, processes
+from tests.support.builds import ROOT
+
+X = torch.ones(2, 4)
+
+
+def test_defaults():
+    assert pe.backend_for(X) == pe.backend_for(X.bfloat16()) == "cpp"
+    assert pe.backend_for(X.double()) == pe.backend_for(X.to("meta")) == "reference"
+
+
+def test_use_backend_nests_unwinds_and_stays_in_its_thread():
+    elsewhere = []
+    with pytest.raises(KeyError), pe.use_backend("reference"):
+        with pe.use_backend("auto"):
+            assert pe.backend_for(X) == "cpp"
+        assert pe.backend_for(X) == "reference"
+        thread = threading.Thread(target=lambda: elsewhere.append(pe.backend_for(X)))
+        thread.start()
+        thread.join()
+        raise KeyError
+    assert [pe.backend_for(X), *elsewhere] == ["cpp", "cpp"]
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "reason"),
+    [
+        ("cuda", X, "got one on cpu"),
+        ("triton", X, "got one on cpu"),
+        ("cpp", X.double(), "float64"),
+    ],
+)
+def test_a_backend_that_cannot_serve_says_why(name, x, reason):
+    with pe.use_backend(name), pytest.raises(RuntimeError, match=f"{name} backend.*{reason}"):
+        pe.Sinusoidal(4)(x)
+
+
+def test_environment_variables():
+    code = "import torch, pe_kernels as pe; print(pe.backend_for(torch.ones(1)))"
+    assert processes.script(code, PE_KERNELS_BACKEND="reference").stdout == "reference\n"
+    result = processes.script(code, check=False, PE_KERNELS_BACKEND="fast")
+    assert "PE_KERNELS_BACKEND must be one of" in result.stderr
+
+
+def test_the_instruction_set_can_be_capped(monkeypatch):
+    monkeypatch.setenv("PE_KERNELS_ISA", "baseline")
+    assert cpp.Cpp(cpp.BACKEND.library.path).instruction_set() == "baseline"
+    monkeypatch.setenv("PE_KERNELS_ISA", "sse")
+    with pytest.raises(ValueError, match="PE_KERNELS_ISA must be one of"):
+        cpp.Cpp(cpp.BACKEND.library.path)
+
+
+def test_the_best_instruction_set_is_the_one_that_torch_finds():
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert cpp.BACKEND.instruction_set() == (expected or "baseline")
+
+
+@pytest.mark.parametrize(
+    ("kept", "reason"), [(None, "is missing"), (0, "libpe_cpu.so"), (20000, "is truncated")]
+)
+def test_a_broken_library_warns_once_and_the_reference_serves(tmp_path, kept, reason):
+    shutil.copytree(
+        ROOT / "pe_kernels", tmp_path / "pe_kernels", ignore=lambda *_: ["libpe_cuda.so"]
+    )
+    library = tmp_path / "pe_kernels/libpe_cpu.so"
+    library.unlink() if kept is None else library.write_bytes(library.read_bytes()[:kept])
+    result = processes.script(
+        """
+        import math, warnings, torch
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            import pe_kernels as pe
+            assert not caught
+            for length in (2, 3):
+                y = pe.Sinusoidal(2)(torch.zeros(length, 2))
+        assert abs(y[1, 0] - math.sin(1)) < 1e-6 and pe.backend_for(y) == "reference"
+        (warning,) = caught
+        print(warning.message)
+        """,
+        cwd=tmp_path,
+    )
+    assert reason in result.stdout
+
+
+def test_importing_is_light():
+    result = processes.script(
+        """
+        import sys, torch
+        before = set(sys.modules)
+        import pe_kernels as pe
+        pe.Sinusoidal(4)(torch.ones(2, 4))
+        print(*(set(sys.modules) - before))
+        """
+    )
+    heavy = ("triton", "transformers", "matplotlib", "sympy", "torch._dynamo")
+    assert not [name for name in result.stdout.split() if name.startswith(heavy)]
+
+
+def test_check_command():
+    lines = processes.python("-m", "pe_kernels", "check", TRITON_INTERPRET="0").stdout.splitlines()
+    assert f"torch {torch.__version__}" in lines[0]
+    states = dict(line.split()[:2] for line in lines[1:])
+    assert states["cpp"] == states["reference"] == "ok"
+    assert states["triton"] == ("ok" if backends.GPU else "not")
+
+
+def test_check_fails_on_a_wrong_backend(monkeypatch, capsys, request):
+    launcher = cpp.Cpp.launcher
+
+    def wrong(self, binding, *rest):
+        for_sizes, factor = launcher(self, binding, *rest), 1.001
+        if binding.kernel.name != "sum_rows":
+            return for_sizes
+        return lambda sizes: (
+            lambda call, outputs: for_sizes(sizes)(
+                call._replace(scale=call.scale * factor), outputs
+            )
+        )
+
+    monkeypatch.setattr(cpp.Cpp, "launcher", wrong)
+    plans.forget()
+    request.addfinalizer(plans.forget)
+    assert not check()
+    assert "FAILED on the CPU" in capsys.readouterr().out
+
+
+def test_the_suite_refuses_a_backend_that_it_does_not_know():
+    with pytest.raises(ValueError, match="got 'metal'"), backends.activate("metal"):
+        pass

@@ -1,0 +1,52 @@
+"""Runs the lines in docs/models.md against each model's own code."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import pe_kernels as pe
+from tests.encodings.recipe_models import MODELS, code
+
+
+def documented():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    table = page.split("### Models")[1].split("\n#")[0]
+    recipes = []
+    for row in table.strip().splitlines()[2:]:
+        models, encoding, call, _ = (cell.strip(" `") for cell in row[1:-1].split("|"))
+        if not models.startswith("**"):
+            recipes += [(name, encoding, call) for name in models.split(", ")]
+    return recipes
+
+
+RECIPES = documented()
+
+
+def test_the_table_and_the_tests_name_the_same_models():
+    assert sorted(name for name, _, _ in RECIPES) == sorted(MODELS)
+
+
+@pytest.mark.parametrize(("name", "encoding", "call"), RECIPES, ids=[row[0] for row in RECIPES])
+@torch.no_grad()
+def test_recipe(name, encoding, call, device):
+    cases = MODELS[name]()
+    for case in cases if isinstance(cases, list) else [cases]:
+        names = {
+            key: value.to(device) if isinstance(value, (torch.Tensor, torch.nn.Module)) else value
+            for key, value in case.names.items()
+        }
+        names |= {"pe": pe, "torch": torch}
+        with device:
+            names["enc"] = eval(encoding, names)
+            if case.state is not None:
+                names["enc"].load_state_dict(case.state)
+            ours = eval(call, names)
+        ours = tuple(x.cpu() for x in ours) if isinstance(ours, tuple) else ours.cpu()
+        torch.testing.assert_close(case.view(ours), case.expected, rtol=0, atol=case.tolerance)
+
+
+def test_vjepa2_is_still_not_a_rotation():
+    x = torch.randn(1, 1, 5, 8)
+    turned = code("vjepa2").rotate_queries_or_keys(x, torch.arange(5.0))
+    assert (turned.norm(dim=-1) - x.norm(dim=-1)).abs().max() > 0.1

@@ -1,0 +1,198 @@
+"""Bad input gets the documented error, which names the argument, and the next call works."""
+
+import math
+
+import pytest
+import torch
+
+import pe_kernels as pe
+from pe_kernels.core.spec import LEARNED, NONE
+
+SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
+AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
+X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
+NAMES = {**globals(), "nan": math.nan, "inf": math.inf}
+
+
+def encode(x=X, k=None, ids=None, table=None, positions=None, offsets=None, **options):
+    options = {"offset": 0, "encoding": SINUSOID._text, **options}
+    return torch.ops.pe_kernels.encode(x, k, ids, table, positions, offsets, **options)
+
+
+def sum_rows(grad=X, ids=IDS, num_rows=5, dtype=torch.float32, **options):
+    return torch.ops.pe_kernels.sum_rows(grad, ids, num_rows, dtype, **options)
+
+
+NAMES |= {"encode": encode, "sum_rows": sum_rows, "LEARNED": LEARNED, "NONE": NONE}
+
+WRONG_TYPE = """
+pe.Sinusoidal(8.0)                                    | dim must be an int, got float
+pe.Sinusoidal(True)                                   | dim must be an int, got bool
+pe.Sinusoidal(8, base="1")                            | base must be a real number, got str
+pe.Sinusoidal(8, cos_first=1)                         | cos_first must be a bool, got int
+pe.Sinusoidal(8, layout=None)                         | layout must be one of
+pe.Sinusoidal(2, frequencies=1.0)                     | frequencies must be a sequence
+pe.Sinusoidal(2, frequencies=[1j])                    | frequencies must be a real number
+pe.Rotary(8)                                          | 'layout'
+pe.Rotary(8, layout="half", start=0.0)                | start must be an int
+pe.Rotary(2, layout="half", axes=[0.5])               | axes must be an int
+pe.Axial(SINUSOID, ROPE)                              | got Sinusoidal, Rotary
+pe.Axial(AXIAL)                                       | got Axial
+pe.Learned(4, 8, dtype=torch.int64)                   | dtype must be one of
+pe.Normalized(None)                                   | length must be a real number
+pe.Embedding(5, 8, "rope")                            | encoding must be a Sinusoidal
+pe.Embedding(5, 8, None, scale=X)                     | scale must be a real number, got Tensor
+pe.Embedding.from_pretrained([[1.0]], None)           | weight must be a tensor
+pe.embed([1], WEIGHT, None)                           | ids must be a tensor, got list
+pe.embed(IDS.float(), WEIGHT, None)                   | the dtype of ids must be one of int64, int32
+pe.embed(IDS, WEIGHT.long(), None)                    | the dtype of weight
+pe.embed(IDS, WEIGHT, pe.ALiBi(2))                    | got ALiBi
+pe.embed(IDS, WEIGHT, None, sparse="yes")             | sparse must be a bool
+pe.embed(IDS, WEIGHT, None, padding_idx=1.0)          | padding_idx must be an int
+SINUSOID(None)                                        | x must be a tensor
+SINUSOID(X.to(torch.complex64))                       | got torch.complex64
+SINUSOID(X.to_sparse())                               | x must be a dense tensor
+SINUSOID(X, positions=[0, 1, 2])                      | positions must be a tensor
+SINUSOID(X, positions=IDS.bool())                     | the dtype of positions
+SINUSOID(X, offset=1.5)                               | offset must be an int, got float
+SINUSOID(X, offset=torch.tensor(1.0))                 | the dtype of offset
+SINUSOID(X, seq_dim=True)                             | seq_dim must be an int
+SINUSOID.table(3)                                     | positions must be a tensor
+SINUSOID.table(IDS, dtype=torch.int32)                | dtype must be one of
+ROPE(X, X.half())                                     | the dtype of k must be one of float32
+ROPE(X, 3)                                            | k must be a tensor
+AXIAL(X, X)                                           | k is for an Axial of Rotary
+pe.Axial(ROPE)(X, scale=2.0)                          | scale is for an Axial of Sinusoidal
+pe.Axial(ROPE).table(IDS)                             | table is for an Axial of Sinusoidal
+pe.Learned(4, 8)(X, positions=IDS.float())            | the dtype of positions
+pe.backend_for("cpu")                                 | tensor must be a tensor
+encode(encoding=LEARNED)                              | table must be a tensor
+encode(x=IDS)                                         | the dtype of x
+sum_rows(ids=X[..., 0])                               | the dtype of ids
+sum_rows(dtype=torch.int64)                           | dtype must be one of
+"""
+
+WRONG_VALUE = """
+pe.Sinusoidal(0)                                      | dim must be in [1, 65536], got 0
+pe.Sinusoidal(10**12)                                 | dim must be in [1, 65536]
+pe.Sinusoidal(8, base=0)                              | base must be positive
+pe.Sinusoidal(8, base=10**400)                        | base must fit a float64
+pe.Sinusoidal(4096, base=1e-320)                      | base must give finite frequencies
+pe.Sinusoidal(8, gain=nan)                            | gain must be finite, got nan
+pe.Sinusoidal(8, layout="neox")                       | ('interleaved', 'half'), got 'neox'
+pe.Sinusoidal(3, shift=1)                             | shift must be below dim // 2 = 1
+pe.Sinusoidal(7, frequencies=[1, 2])                  | frequencies must have 3 or 4 entries
+pe.Sinusoidal(2, frequencies=[inf])                   | frequencies must be finite
+pe.Sinusoidal(2, frequencies=X)                       | frequencies must have one dim
+pe.Sinusoidal(2, frequencies=torch.ones(1).requires_grad_()) | requires a gradient
+pe.Rotary(29, layout="half")                          | dim must be even
+pe.Rotary(8, layout="half", start=-4)                 | at most -dim = -8, got -4
+pe.Rotary(4, layout="half", axes=[0])                 | axes must have 2 entries
+pe.Rotary(4, layout="half", axes=[0, -1])             | axes must be in [0, 15], got -1
+pe.Axial()                                            | at least one encoding
+pe.Axial(*[ROPE] * 17, axes=[0] * 17)                 | must be in [1, 16], got 17
+pe.Axial(ROPE, axes=[0, 1])                           | axes must have 1 entries
+pe.Axial(pe.Rotary(2, layout="half", start=0))        | neither start nor axes
+pe.Learned(0, 8)                                      | num_positions must be in [1,
+pe.Normalized(-1)                                     | length must be positive
+pe.Embedding(5, 6, SINUSOID)                          | must have 8 channels, got 6
+pe.Embedding(5, 6, pe.Learned(4, 8))                  | must have 8 channels, got 6
+pe.Embedding(5, 8, None, padding_idx=5)               | padding_idx must be in [-5, 4], got 5
+pe.embed(IDS, X, None)                                | weight must have shape (rows, channels)
+pe.embed(IDS, WEIGHT[0, 0], None)                     | weight must have shape (rows, channels)
+pe.embed(IDS, WEIGHT[:, :1].expand(5, 70000), None)   | at most 65536 channels
+pe.embed(IDS.to("meta"), WEIGHT, None)                | ids must be on cpu
+pe.embed(IDS[0, 0], WEIGHT, SINUSOID)                 | ids must have a sequence dim
+pe.embed(IDS, WEIGHT, SINUSOID, seq_dim=2)            | seq_dim must be in [0, 1] or [-2, -1]
+pe.embed(IDS, WEIGHT, None, positions=IDS)            | positions must be None without an encoding
+pe.embed(IDS, WEIGHT, None, padding_idx=-6)           | padding_idx must be in [-5, 4]
+SINUSOID(X[0, 0])                                     | x must have a sequence and channels
+SINUSOID(X[..., :6])                                  | x must have 8 channels, got 6
+SINUSOID(X[None])                                     | seq_dim must be given
+SINUSOID(X, seq_dim=-1)                               | seq_dim must be in [0, 1] or [-3, -2]
+SINUSOID(X, positions=torch.ones(3, 3))               | (3,) or (1, 3) or (2, 3), got (3, 3)
+SINUSOID(X, positions=torch.ones(2, 1))               | got (2, 1)
+SINUSOID(X, positions=torch.tensor(1))                | got ()
+SINUSOID(X, positions=IDS, seq_dim=0, offset=IDS[:, 0]) | offset must have shape () or (3,)
+SINUSOID(X, positions=IDS.to("meta"))                 | positions must be on cpu
+SINUSOID(X, offset=2**63)                             | offset must be in
+SINUSOID(X, offset=IDS[:, :1])                        | offset must have shape () or (2,)
+ROPE(torch.ones(3, 10))                               | pass start=
+pe.Rotary(8, layout="half", start=2)(X)               | at least 10 channels
+ROPE(X, X[:1])                                        | k must have the rank, batch, length
+ROPE(X, X[:, :2])                                     | k must have the rank, batch, length
+ROPE(X, X[None])                                      | k must have the rank, batch, length
+ROPE(X, X[:, :2], positions=IDS, seq_dim=0)           | k must have the rank, batch, length
+AXIAL(X)                                              | positions must be given
+AXIAL(X, positions=IDS)                               | (3, 2) or (1, 3, 2) or (2, 3, 2)
+AXIAL.table(IDS)                                      | positions must have shape (..., 2)
+pe.Learned(4, 6)(X)                                   | the input's 8 channels
+pe.use_backend("gpu").__enter__()                     | got 'gpu'
+encode(encoding="")                                   | encoding must describe an encoding
+encode(encoding="[1]")                                | encoding must describe an encoding
+encode(encoding='{"kind":"rotary"}')                  | encoding must describe an encoding
+encode(encoding='{"kind":"none","later":1}')          | encoding must describe an encoding
+encode(k=X)                                           | k must be None
+encode(table=WEIGHT)                                  | table must be None
+encode(encoding=LEARNED, table=WEIGHT[:0])            | at least one row
+encode(inverse=True)                                  | inverse must be False
+encode(padding_idx=0)                                 | padding_idx must be None without ids
+encode(backend="gpu")                                 | backend must be one of
+encode(x=WEIGHT, ids=IDS[0, 0], offsets=IDS, encoding=NONE) | offset must be an int
+sum_rows(ids=IDS.T)                                   | grad must have the shape of ids
+sum_rows(grad=X[0, 0, 0], ids=IDS[0, 0])              | grad must have the shape of ids
+sum_rows(num_rows=-1)                                 | num_rows must be in [0,
+sum_rows(padding_idx=5)                               | padding_idx must be in [-5, 4]
+sum_rows(ids=IDS.to("meta"))                          | ids must be on cpu
+"""
+
+CASES = [
+    pytest.param(error, *(part.strip() for part in line.split("|")), id=line.split("|")[0].strip())
+    for error, table in ((TypeError, WRONG_TYPE), (ValueError, WRONG_VALUE))
+    for line in table.strip().splitlines()
+]
+
+
+@pytest.mark.parametrize(("error", "code", "message"), CASES)
+def test_bad_arguments(error, code, message):
+    with pytest.raises(error) as raised:
+        eval(code, NAMES)
+    assert message in str(raised.value)
+    assert SINUSOID(X)[0, 0, :2].tolist() == [1, 2]
+
+
+@pytest.fixture
+def host(any_device):
+    if any_device.type != "cpu" or pe.backend_for(X) == "triton":
+        pytest.skip("a device-side assert there: see test_gpu.py")
+
+
+@pytest.mark.parametrize("bad", [5, -1, 2**32 + 1, -(2**63)])
+@pytest.mark.parametrize("encoding", [None, SINUSOID, ROPE], ids=["none", "sinusoid", "rotary"])
+@pytest.mark.parametrize("shape", [(2, 3), (6, 4000)])
+def test_an_id_out_of_range(host, bad, encoding, shape):
+    ids = torch.ones(shape, dtype=torch.int64)
+    ids[-1, -1] = bad
+    with pytest.raises(IndexError, match=rf"ids must be in \[0, 5\), got {bad}"):
+        pe.embed(ids, WEIGHT, encoding)
+    with pytest.raises(IndexError, match=rf"ids must be in \[0, 5\), got {bad}"):
+        sum_rows(torch.ones(*shape, 8), ids)
+    assert pe.embed(IDS, WEIGHT, None).eq(1).all()
+
+
+@pytest.mark.parametrize(("offset", "bad"), [(2, 4), (-1, -1), (2**40, 2**40 + 2)])
+def test_a_learned_position_out_of_range(host, offset, bad):
+    for given in (offset, torch.tensor([0, offset])):
+        with pytest.raises(IndexError, match=rf"positions must be in \[0, 4\), got {bad}"):
+            pe.Learned(4, 8)(X, offset=given)
+
+
+def test_a_weight_without_rows():
+    with pytest.raises(IndexError, match="ids must be empty"):
+        pe.embed(IDS, WEIGHT[:0], None)
+
+
+def test_a_position_plus_an_offset_wraps_like_an_int64(device):
+    x, last = torch.ones(2, 8, device=device), 2**63 - 1
+    wrapped = ROPE(x, positions=torch.tensor([last, -last - 1], device=device))
+    assert torch.equal(ROPE(x, offset=last), wrapped)

@@ -1,0 +1,46 @@
+"""The docs claim no more of a GPU than the record of `make gpu` shows."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from benchmarks import gpu_record
+from tests.support.builds import ROOT
+
+MACHINE = {"hardware": "Some GPU"}
+CLAIM = r"\b(verified|tested|passed|pass|passes|ha(ve|s) run|ran)\b"
+CLAIM += r"[^.|]{0,30} on [^.|]{0,20}\b[ABH]\d{2,3}\b"
+
+
+def test_the_table_in_the_docs_is_the_records():
+    page = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+    shown = page.split("<!-- gpu_runs -->")[1].split("<!-- end -->")[0]
+    assert shown.strip() == gpu_record.table(), "run make report"
+
+
+def test_only_that_table_says_what_has_run():
+    assert re.search(CLAIM, "The kernels have run on one H100") and re.search(
+        CLAIM, "verified on an H200"
+    )
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        prose = re.sub(r"<!-- gpu_runs -->.*?<!-- end -->", "", page.read_text("utf-8"), flags=re.S)
+        assert not re.search(CLAIM, prose, re.IGNORECASE), page.name
+
+
+@pytest.mark.parametrize("change", ["edit", "add", "remove"])
+def test_a_run_counts_only_for_the_sources_that_it_saw(tmp_path, change):
+    path = tmp_path / "record.json"
+    for stage, status in (("check", 0), ("tests", 3)):
+        command = [sys.executable, "-c", f"raise SystemExit({status})"]
+        assert gpu_record.record(path, stage, command, MACHINE) == status
+    for folder in ("csrc", "pe_kernels"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
+    ran = "| passed on Some GPU | failed on Some GPU | not run |"
+    assert gpu_record.table(path, tmp_path).count(ran) == 3
+
+    file = tmp_path / "csrc/cuda" / ("new.cu" if change == "add" else "add.cu")
+    file.unlink() if change == "remove" else file.write_text("// changed")
+    table = gpu_record.table(path, tmp_path)
+    assert table.count(ran) == 2 and "| CUDA kernels | not run as it stands |" in table
