@@ -39,7 +39,7 @@ sanitize: $(VENV)/libraries
 
 stress: $(VENV)/libraries
 	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
-	  "tests/backends/test_differential.py::test_drawn_calls[cpp]"
+	  tests/backends/test_differential.py -k "drawn_calls and cpp and not (avx2 or baseline)"
 
 faults: $(VENV)/libraries
 	$(BIN)/python -m tests.support.plant_faults

@@ -16,7 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--shape",
         action="append",
-        help="measure this instead: embed:B,S,D,V or rotary:B,HQ,HK,S,D",
+        help="measure this instead: embed:B,S,D,V, or rotary: or norm_rotate:B,HQ,HK,S,D",
     )
     parser.addoption("--skip", default="", help="contenders to leave out, separated by commas")
     parser.addoption("--save", type=Path, help="write the results to this JSON file")

@@ -10,7 +10,7 @@ from torch import Tensor
 import pe_kernels as pe
 from benchmarks import peers, recipes, workloads
 from benchmarks.recipes import Function
-from benchmarks.workloads import Embed, Workload
+from benchmarks.workloads import Embed, NormRotate, Rotate, Workload
 from pe_kernels import backends
 
 OURS = {"cpu": ("cpp",), "cuda": ("cuda", "triton")}
@@ -25,11 +25,27 @@ class Contender:
         return pe.use_backend(self.name if self.name in backends.NAMES else "auto")
 
 
+def _rope(work: Rotate) -> pe.Rotary | pe.Axial:
+    if isinstance(work, NormRotate) and work.axes:
+        return pe.Axial(*(pe.Rotary(dim, layout=work.layout) for dim in work.axes))
+    return pe.Rotary(work.dim, layout=work.layout, start=0 if work.turned else None)
+
+
+def _our_rotation(work: Rotate, positions: Tensor | None) -> Function:
+    rope, offset = _rope(work), work.offset
+    return lambda q, k: rope(q, k, positions=positions, offset=offset, seq_dim=2)
+
+
 def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Function:
     offset = work.offset
+    if isinstance(work, NormRotate):
+        rope, across = _rope(work), work.across_heads
+        return lambda q, k, q_weight, k_weight: pe.norm_rotate(
+            q, k, rope, q_weight, k_weight,
+            across_heads=across, positions=positions, offset=offset, seq_dim=2,
+        )  # fmt: skip
     if not isinstance(work, Embed):
-        rope = pe.Rotary(work.dim, layout=work.layout, start=0 if work.turned else None)
-        return lambda q, k: rope(q, k, positions=positions, offset=offset, seq_dim=2)
+        return _our_rotation(work, positions)
     sinusoid, scale = pe.Sinusoidal(work.width), work.scale
     if ids is None:
         return lambda x: (sinusoid(x, positions=positions, offset=offset, scale=scale),)
@@ -72,7 +88,10 @@ def gather(
     def eager(like: Tensor) -> Function:
         if isinstance(work, Embed):
             return recipes.eager_embed(work, ids, positions, like)
-        return recipes.eager_rotate(work, positions, like)
+        rotate = recipes.eager_rotate(work, positions, like)
+        if isinstance(work, NormRotate):
+            return recipes.norm_then(work, recipes.written_out_norm, rotate)
+        return rotate
 
     ours, default = _ours(work, ids, positions), pe.backend_for(inputs[0])
     usable = [name for name in OURS[device.type] if backends.get(name).missing() is None]
@@ -81,8 +100,12 @@ def gather(
     functions["torch.compile"] = torch.compile(functions["eager"], dynamic=False, fullgraph=True)
     if isinstance(work, Embed) and ids is not None and positions is None and not backward:
         functions["naive"] = recipes.naive_embed(work, ids)
+    if isinstance(work, NormRotate):
+        rotate = _our_rotation(work, positions)
+        functions["rms_norm + ours"] = recipes.norm_then(work, recipes.torchs_norm, rotate)
     if not isinstance(work, Embed) and positions is None:
-        for name, make in peers.PEERS[device.type].items():
+        offered = peers.NORM_PEERS if isinstance(work, NormRotate) else peers.PEERS
+        for name, make in offered[device.type].items():
             with contextlib.suppress(ImportError):
                 if name not in skip and (function := make(work, inputs[0], backward)):
                     functions[name] = function
@@ -92,13 +115,16 @@ def gather(
     exact = [x.float() for x in inputs]
     expected = _bound(eager(exact[0]), exact, grads and [grad.float() for grad in grads])()
     expected = [each.detach() for each in expected]
-    contenders = []
+    # The gradients of weights come after each output and the gradient of each other input.
+    contenders, sums_from = [], 1 if ids is not None else 2 * len(outputs)
     for name, function in functions.items():
         if name not in skip:
             own = torch.clone if name in peers.IN_PLACE else torch.detach
             run = _bound(function, [own(x) for x in inputs], grads and [own(x) for x in grads])
             contenders.append(Contender(name, run))
-            _check(contenders[-1], expected, 1 if ids is not None else len(expected))
+            _check(contenders[-1], expected, sums_from)
+    if isinstance(work, NormRotate):
+        contenders.append(Contender("rotation alone", _bound(rotate, inputs[:2], grads)))
     if not backward:
         contenders.append(Contender("clone", lambda: [y.clone() for y in outputs]))
     return contenders

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.recipes import Function, angles
-from benchmarks.workloads import Rotate
+from benchmarks.recipes import EPS, Function, angles, norm_then
+from benchmarks.workloads import NormRotate, Rotate
 
 
 def onnx_runtime(work: Rotate, like: Tensor, backward: bool) -> Function | None:
@@ -104,10 +104,28 @@ def flashinfer(work: Rotate, like: Tensor, backward: bool) -> Function | None:
     return run
 
 
+def liger_norm(work: NormRotate, like: Tensor, backward: bool) -> Function | None:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    rotate = liger(work, like, backward)
+    return rotate and norm_then(work, lambda x, w: LigerRMSNormFunction.apply(x, w, EPS), rotate)
+
+
+def flashinfer_norm(work: NormRotate, like: Tensor, backward: bool) -> Function | None:
+    from flashinfer.norm import rmsnorm
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return rmsnorm(x.reshape(-1, x.shape[-1]), weight, EPS).view(x.shape)
+
+    rotate = flashinfer(work, like, backward)
+    return rotate and norm_then(work, norm, rotate)
+
+
 PEERS: dict[str, dict[str, Callable[[Rotate, Tensor, bool], Function | None]]] = {
     "cpu": {"ONNX Runtime": onnx_runtime, "rotary-embedding-torch": rotary_embedding_torch},
     "cuda": {"Liger": liger, "flash-attention": flash_attention, "FlashInfer": flashinfer},
 }
+NORM_PEERS = {"cpu": {}, "cuda": {"Liger": liger_norm, "FlashInfer": flashinfer_norm}}
 IN_PLACE = ("Liger",)
 PACKAGES = (
     "onnxruntime",

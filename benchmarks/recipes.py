@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.workloads import Embed, Rotate, Workload
+from benchmarks.workloads import Embed, NormRotate, Rotate, Workload
+
+EPS = 1e-6
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -51,6 +53,10 @@ def naive_embed(work: Embed, ids: Tensor) -> Function:
 
 def eager_rotate(work: Rotate, positions: Tensor | None, like: Tensor) -> Function:
     angle, dim, half = angles(work, work.dim, like.device), work.dim, work.layout == "half"
+    if isinstance(work, NormRotate) and work.axes and positions is not None:
+        columns = zip(work.axes, positions.unbind(-1), strict=True)
+        angle = torch.cat([angles(work, n, like.device)[where] for n, where in columns], -1)
+        positions = None  # the table has a row for each token
     angle = angle.repeat(1, 2) if half else angle.repeat_interleave(2, -1)
     cos_table, sin_table = angle.cos().to(like.dtype), angle.sin().to(like.dtype)
 
@@ -70,3 +76,30 @@ def eager_rotate(work: Rotate, positions: Tensor | None, like: Tensor) -> Functi
         return turn(q, cos, sin), turn(k, cos, sin)
 
     return run
+
+
+def written_out_norm(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32, with a rounding before the weight, as most language models do it."""
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)).to(x.dtype)
+
+
+def torchs_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, EPS)
+
+
+def norm_then(
+    work: NormRotate, norm: Callable[[Tensor, Tensor], Tensor], rotate: Function
+) -> Function:
+    def normed(x: Tensor, weight: Tensor) -> Tensor:
+        if work.across_heads:
+            return (
+                norm(x.transpose(1, 2).flatten(2), weight)
+                .unflatten(2, (-1, work.width))
+                .transpose(1, 2)
+            )
+        return (
+            norm(x.transpose(1, 2), weight).transpose(1, 2) if work.transposed else norm(x, weight)
+        )
+
+    return lambda q, k, q_weight, k_weight: rotate(normed(q, q_weight), normed(k, k_weight))

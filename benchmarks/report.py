@@ -14,7 +14,8 @@ from benchmarks.results import table
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = {"cpu": "CPU", "cpu-huge-pages": "CPU, huge pages for all", "gpu": "GPU"}
-GROUPS = [(op, direction) for op in ("embed", "rotary") for direction in ("forward", "backward")]
+OPS = ("embed", "rotary", "norm_rotate")
+GROUPS = [(op, direction) for op in OPS for direction in ("forward", "backward")]
 PASSES = {"forward": "forward", "backward": "with backward"}
 
 TABLES_HEAD = """# Benchmark tables
@@ -22,8 +23,8 @@ TABLES_HEAD = """# Benchmark tables
 `make report` writes this page from the saved results. [Benchmarks](benchmarks.md) has the method.
 
 `embed` is batch x length x width, of a vocabulary; `add` is the same on an existing tensor.
-`rotary` is batch x (q heads + k heads) x length x width. A rival's column is its time over ours,
-and ± is half the range between our quartiles.
+`rotary` and `norm_rotate` are batch x (q heads + k heads) x length x width.
+A rival's column is its time over ours, and ± is half the range between our quartiles.
 The main shapes are those also measured with backward.
 """
 
@@ -67,9 +68,8 @@ def machines(runs: dict[str, Row]) -> str:
 
 
 def summary(runs: dict[str, Row]) -> str:
-    ops = dict.fromkeys(op for op, _ in GROUPS)
     groups = [(f"{op}, {PASSES[way]}", ("main", op, way)) for op, way in GROUPS]
-    groups += [(f"{op}, one token", ("token", op)) for op in ops]
+    groups += [(f"{op}, one token", ("token", op)) for op in OPS]
 
     def cell(rows: list[Row]) -> str:
         ratios = [mean_ratio(rows, rival) for rival in ("eager", "torch.compile", "clone")]
@@ -79,6 +79,16 @@ def summary(runs: dict[str, Row]) -> str:
         [label, *(cell(select(run, *which)) for run in runs.values())] for label, which in groups
     ]
     return table(["Against eager / torch.compile / clone", *map(RUNS.get, runs)], lines)
+
+
+def norm_rivals(runs: dict[str, Row]) -> str:
+    rivals, lines = ["eager", "torch.compile", "rms_norm + ours", "rotation alone"], []
+    for name, run in runs.items():
+        for way in PASSES:
+            if rows := select(run, "main", "norm_rotate", way):
+                ratios = [number(mean_ratio(rows, each)) for each in rivals]
+                lines.append([RUNS[name], PASSES[way], *ratios])
+    return table(["Run", "Pass", *rivals], lines, 2)
 
 
 def new_lengths(runs: dict[str, Row]) -> str:
@@ -131,7 +141,7 @@ def training_step(runs: dict[str, Row]) -> str:
 
 
 def speed_chart(runs: dict[str, Row]) -> Figure:
-    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 3.2), layout="constrained")
+    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 4.2), layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for axes, (name, run) in zip(panels, runs.items(), strict=True):
         for shift, rival in ((-0.2, "eager"), (0.2, "torch.compile")):
@@ -173,6 +183,9 @@ def tables_page(runs: dict[str, Row]) -> str:
         "Share of a training step": "The examples' Transformer, with AdamW. The share is the time "
         "of the embedding and of every layer's\nrotation, forward and backward, over that of the "
         f"whole step.\n\n{training_step(runs)}",
+        "norm_rotate beside its parts": "Geometric means over the main shapes. `rms_norm + ours` "
+        "is `F.rms_norm` and then our rotation.\n`rotation alone` does no norm, and is the limit."
+        f"\n\n{norm_rivals(runs)}",
         "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "
         f"almost none of it.\n\n{new_lengths(runs)}",
         "Peak memory, in MB": memory(runs),

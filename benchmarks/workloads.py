@@ -79,11 +79,32 @@ class Rotate:
         return [make(self.q_heads), make(self.k_heads)]
 
 
+@dataclass(frozen=True)
+class NormRotate(Rotate):
+    """The RMS norm of q and k, each with a weight, and then rotary."""
+
+    transposed: bool = True
+    across_heads: bool = False
+    axes: tuple[int, ...] = ()  # the channels of each, for a video
+
+    def __str__(self) -> str:
+        name = super().__str__().replace("rotary", "norm_rotate")
+        return name + " across heads" * self.across_heads + " three axes" * bool(self.axes)
+
+    def tensors(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        counts = (self.q_heads, self.k_heads) if self.across_heads else (1, 1)
+        weights = [torch.rand(count * self.width, device=device) + 0.5 for count in counts]
+        return super().tensors(dtype, device) + [each.to(dtype) for each in weights]
+
+
 Workload = Embed | Rotate
 
 
 def positions(work: Workload, device: torch.device) -> Tensor | None:
-    """Left padding of a different length in each row."""
+    """Left padding of a different length in each row, or the frame, row and column of a patch."""
+    if isinstance(work, NormRotate) and work.axes:
+        patch = torch.arange(work.length, device=device)
+        return torch.stack((patch // 1024, patch // 32 % 32, patch % 32), -1)
     if not work.per_row:
         return None
     pads = torch.randint(work.length // 4, (work.batch, 1))
@@ -91,12 +112,15 @@ def positions(work: Workload, device: torch.device) -> Tensor | None:
 
 
 def parse(text: str) -> Workload:
-    """``embed:batch,length,width,vocabulary`` or ``rotary:batch,q heads,k heads,length,width``."""
+    """``embed:batch,length,width,vocabulary``, or another op's ``batch,q heads,k heads,...``."""
     name, _, sizes = text.partition(":")
     numbers = [int(each) for each in sizes.split(",") if each.strip().isdigit() and int(each)]
-    if (name, len(numbers), sizes.count(",") + 1) in (("embed", 4, 4), ("rotary", 5, 5)):
-        return Embed(*numbers) if name == "embed" else Rotate(*numbers)
-    raise ValueError(f"--shape must be embed:B,S,D,V or rotary:B,HQ,HK,S,D, got {text!r}")
+    kinds = {"embed": (Embed, 4), "rotary": (Rotate, 5), "norm_rotate": (NormRotate, 5)}
+    if name in kinds and len(numbers) == sizes.count(",") + 1 == kinds[name][1]:
+        return kinds[name][0](*numbers)
+    raise ValueError(
+        f"--shape must be embed:B,S,D,V, or rotary: or norm_rotate:B,HQ,HK,S,D, got {text!r}"
+    )
 
 
 MAIN: list[Workload] = [
@@ -107,6 +131,10 @@ MAIN: list[Workload] = [
     Rotate(8, 12, 12, 256, 64, transposed=True),
     Rotate(1, 32, 8, 8192, 128),
     Rotate(1, 32, 8, 8192, 128, transposed=True),
+    NormRotate(2, 16, 8, 2048, 128),
+    NormRotate(1, 32, 8, 8192, 128),
+    NormRotate(1, 24, 24, 4608, 128, layout="interleaved", axes=(16, 56, 56)),
+    NormRotate(1, 12, 12, 8192, 128, across_heads=True),
 ]
 VARIANTS: list[Workload] = [
     Embed(16, 1024, 1024, 0),
@@ -116,9 +144,11 @@ VARIANTS: list[Workload] = [
     Rotate(1, 32, 8, 8192, 128, transposed=True, layout="interleaved"),
     Rotate(1, 32, 8, 8192, 128, transposed=True, turned=32),
     Rotate(5, 15, 5, 3000, 64, transposed=True),
+    NormRotate(4, 16, 16, 1024, 72, transposed=False),
 ]
 ONE_TOKEN: list[Workload] = [
     Embed(1, 1, 1024, 32000, offset=1000),
     Rotate(1, 32, 8, 1, 128, offset=1000),
+    NormRotate(1, 32, 8, 1, 128, offset=1000),
 ]
 LENGTHS: list[Workload] = [Embed(1, 2**20 // 10**n, 256, 32000) for n in (3, 2, 1, 0)]

@@ -44,16 +44,18 @@ PE_INLINE uint64_t read_offset(const Geometry& g, const Buffers& io, int64_t b, 
   return static_cast<uint64_t>(io.offset) + read_integer(io.offsets, g.offset_type, at);
 }
 
-// kReal says that positions may be floating-point; without it no such code is compiled.
-template <bool kReal>
+// The widest positions that a kernel is compiled for. Each takes those before it too.
+enum Positions { kIntegers, kFloats, kDoubles };
+
+template <Positions kPositions>
 PE_INLINE Position read_position(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
                                  int64_t axis = 0) {
   Position p{g.counting ? static_cast<uint64_t>(s) : 0, 0.0f};
   if (g.position_type != kAbsent) {
     const int64_t at = b * g.position_batch + s * g.position_seq + axis * g.position_axis;
-    if (kReal && g.position_type == kFloat32) {
+    if (kPositions >= kFloats && g.position_type == kFloat32) {
       p = split(static_cast<const float*>(io.positions)[at]);
-    } else if (kReal && g.position_type == kFloat64) {
+    } else if (kPositions >= kDoubles && g.position_type == kFloat64) {
       p = split(static_cast<const double*>(io.positions)[at]);
     } else {
       p.whole = read_integer(io.positions, g.position_type, at);

@@ -8,6 +8,7 @@ from pe_kernels.backends import backend_for, use_backend
 from pe_kernels.bias import ALiBi, RelativeBias
 from pe_kernels.embedding import Embedding, embed
 from pe_kernels.encodings import Axial, Learned, Normalized, Rotary, Sinusoidal
+from pe_kernels.norm import norm_rotate
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "Sinusoidal",
     "backend_for",
     "embed",
+    "norm_rotate",
     "positions",
     "use_backend",
 ]

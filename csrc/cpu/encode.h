@@ -11,25 +11,14 @@
 namespace pe {
 namespace {
 
-constexpr int64_t kTileFloats = 32768;    // terms held at once, well inside an L2 cache
-constexpr int64_t kOpenHeads = 16;        // regions of the output that a thread writes in turn
 constexpr int64_t kTaskElements = 65536;  // of adjacent heads in one task
-constexpr int64_t kBytesAhead = 2048;     // how far prefetches run ahead of loads
-
-int64_t tile_tokens(const Geometry& g) { return most(1, kTileFloats / Terms::token_size(g)); }
-
-// `count` rows from (b, s, h), along the heads or the sequence.
-struct Line {
-  int64_t b, s, h, count;
-  bool along_heads;
-};
 
 // One thread's share of a call.
 template <class T>
 class Encoder {
  public:
   Encoder(const Geometry& g, const Buffers& io, float* memory)
-      : g(g), io(io), terms(g, io, memory), tile(memory + Terms::scratch_size(g)) {}
+      : g(g), io(io), tile(g, io, memory) {}
 
   Status run(int operand, int part, int parts) {
     const Operand& x = g.operands[operand];
@@ -56,13 +45,13 @@ class Encoder {
 
     // A sinusoid that no other row shares is cheaper to add as it is made.
     fused = g.kind == kSinusoidal && x.heads == 1 && g.axes == 1 && g.position_type != kFloat32 &&
-            g.position_type != kFloat64 && (x.batch == 1 || varies_by_batch());
+            g.position_type != kFloat64 && (x.batch == 1 || varies_by_batch(g));
     rows_ahead = divide_up(kBytesAhead, g.width * sizeof(T));
     int64_t b = begin / inner / outer, o = begin / inner % outer, i = begin % inner;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t s = (heads_inner ? o : i) * span, h = (heads_inner ? i : o) * group;
       const int64_t tokens = least(span, g.length - s), heads = least(group, x.heads - h);
-      if (!fused && !fill_tile(b, s, tokens)) return kBadPosition;
+      if (!fused && !tile.fill(b, s, tokens)) return kBadPosition;
       for (int64_t n = 0; n < (heads_inner ? 1 : heads); ++n) {
         if (!encode(operand, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}))
           return kBadId;
@@ -77,26 +66,13 @@ class Encoder {
   }
 
  private:
-  bool varies_by_batch() const { return g.position_batch != 0 || g.offset_batch != 0; }
-
-  // Keeps the tile while tasks ask for the same tokens.
-  bool fill_tile(int64_t b, int64_t s, int64_t count) {
-    if (!varies_by_batch()) b = 0;
-    if (b == held.b && s == held.s && count <= held.count) return true;
-    held = {b, s, 0, count};
-    for (int64_t i = 0; i < count; ++i) {
-      if (!terms.fill(b, s + i, tile + i * Terms::token_size(g))) return false;
-    }
-    return true;
-  }
-
   // False for a bad id.
   bool encode(int operand, const Line line) {
     const Operand& x = g.operands[operand];
     const T* const source = static_cast<const T*>(io.in[operand]);
     const int64_t at = line.b * x.in_batch + line.s * x.in_seq + line.h * x.in_head;
     const int64_t to = line.b * x.out_batch + line.s * x.out_seq + line.h * x.out_head;
-    Rows<T> rows{source, static_cast<T*>(io.out[operand]) + to, tile, line.count};
+    Rows<T> rows{source, static_cast<T*>(io.out[operand]) + to, tile.terms(0), line.count};
     rows.in_step = line.along_heads ? x.in_head : x.in_seq;
     rows.out_step = line.along_heads ? x.out_head : x.out_seq;
     rows.term_step = line.along_heads ? 0 : Terms::token_size(g);
@@ -109,7 +85,7 @@ class Encoder {
 
     const int64_t reach = line.along_heads ? x.heads - line.h : g.length - line.s;
     for (int64_t i = 0; i < line.count; ++i) {
-      Rows<T> row{source, rows.out + i * rows.out_step, tile + i * rows.term_step, 1};
+      Rows<T> row{source, rows.out + i * rows.out_step, rows.term + i * rows.term_step, 1};
       int64_t start = at + i * rows.in_step;
       bool unencoded = false;
       row.ahead = rows.ahead;
@@ -127,7 +103,7 @@ class Encoder {
         scale_rows(row, {kCopy, 0, g.width}, g.scale);
       } else if (fused) {
         const AngleSum sum =
-            terms.at_integer(read_position<false>(g, io, line.b, line.s + i).whole);
+            tile.maker.at_integer(read_position<kIntegers>(g, io, line.b, line.s + i).whole);
         add_rows(row, g.width, g.scale,
                  [=](const float*, int64_t c) PE_LAMBDA { return sum(c).sin; });
       } else {
@@ -139,15 +115,13 @@ class Encoder {
 
   const Geometry& g;
   const Buffers& io;
-  Terms terms;
-  float* const tile;  // the terms of the tokens in `held`
-  Line held{-1};
+  Tile tile;
   bool fused = false;
   int64_t rows_ahead = 0;
 };
 
 Status encode(const Geometry& g, const Buffers& io, int part, int parts) {
-  float* const memory = scratch(Terms::scratch_size(g) + tile_tokens(g) * Terms::token_size(g));
+  float* const memory = scratch(Tile::scratch_size(g));
   if (!memory) return kNoMemory;
   return with_type(g.type, [&](auto element) {
     Encoder<decltype(element)> encoder(g, io, memory);

@@ -1,7 +1,7 @@
 // The kernels of one instruction set. Each call does one thread's share: part `part` of `parts`.
 #pragma once
 
-#include "../arguments.h"
+#include "../norm.h"
 
 namespace pe {
 
@@ -20,6 +20,8 @@ struct Kernels {
   const char* name;
   Status (*encode)(const Geometry&, const Buffers&, int part, int parts);
   Status (*sum_rows)(const RowSums&, Groups, int part, int parts);
+  Status (*norm_rotate)(const Norm&, int part, int parts);  // backward too, given gradients
+  void (*sum_weights)(const Norm&, int part, int parts);
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512;

@@ -82,6 +82,17 @@ Status group_tokens(const RowSums& a, const Id* ids, int64_t* starts, int64_t* o
   return kOk;
 }
 
+Status norm_in_parallel(const Norm& a, const Kernels& kernels) {
+  int64_t total = 0;
+  for (const NormSide& x : a.sides) {
+    const int64_t bytes = x.batch * x.length * x.heads * a.g.width * element_size(a.g.type);
+    if (x.out) ask_for_huge_pages(x.out, bytes);
+    total += bytes;
+  }
+  return in_parallel(total,
+                     [&](int part, int parts) { return kernels.norm_rotate(a, part, parts); });
+}
+
 }  // namespace
 
 float* scratch(int64_t floats) {
@@ -141,6 +152,24 @@ PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
   const Kernels& kernels = kernels_up_to(target->instruction_set);
   return in_parallel((a.rows + a.tokens) * row_bytes, [&](int part, int parts) {
     return kernels.sum_rows(a, {starts, order}, part, parts);
+  });
+}
+
+PE_EXPORT int pe_norm_rotate(const NormOptions* options, const NormSizes* sizes,
+                             const NormBuffers* buffers, const Target* target) {
+  return norm_in_parallel(norm_of(*options, *sizes, *buffers),
+                          kernels_up_to(target->instruction_set));
+}
+
+PE_EXPORT int pe_norm_rotate_backward(const NormOptions* options, const NormSizes* sizes,
+                                      const NormGradientBuffers* buffers, const Target* target) {
+  const Norm a = gradient_of(*options, *sizes, *buffers);
+  const Kernels& kernels = kernels_up_to(target->instruction_set);
+  if (const Status status = norm_in_parallel(a, kernels)) return status;
+  const int64_t floats = (sizes->q.partial_rows + sizes->k.partial_rows) * a.g.width;
+  return in_parallel(floats / 8, [&](int part, int parts) {  // few of the rows are in use
+    kernels.sum_weights(a, part, parts);
+    return kOk;
   });
 }
 

@@ -6,42 +6,79 @@
 namespace pe {
 namespace {
 
-// `count` evenly spaced rows, each with its term.
+constexpr int64_t kOpenHeads = 16;     // regions of the output that a thread writes in turn
+constexpr int64_t kBytesAhead = 2048;  // how far prefetches run ahead of loads
+
+// `count` rows from (b, s, h), along the heads or the sequence.
+struct Line {
+  int64_t b, s, h, count;
+  bool along_heads;
+};
+
+// Reads a row from memory, and asks for what comes `ahead` bytes later.
 template <class T>
+struct FromMemory {
+  const T* data;
+  uint64_t ahead;
+
+  PE_LAMBDA Floats operator()(int64_t i, int n) const { return load_ahead(data + i, n, ahead); }
+  PE_LAMBDA Pairs pairs(int64_t i, int n) const {
+    prefetch(data + i, ahead);
+    return load_pairs(data + i, n);
+  }
+};
+
+// Reads a row that is in the cache, times a factor.
+struct Scaled {
+  const float* data;
+  float factor;
+
+  PE_LAMBDA Floats operator()(int64_t i, int n) const { return load(data + i, n) * factor; }
+  PE_LAMBDA Pairs pairs(int64_t i, int n) const {
+    const Pairs x = load_pairs(data + i, n);
+    return {x.first * factor, x.second * factor};
+  }
+};
+
+// `count` evenly spaced rows, each with its term and, if kScaled, its factor.
+template <class In, class Out = In, bool kScaled = false>
 struct Rows {
-  const T* in;
-  T* out;
+  const In* in;
+  Out* out;
   const float* term;
   int64_t count, in_step, out_step, term_step;
   uint64_t ahead;  // bytes from an element to one that will soon be read
+  const float* factors;
 
-  // Calls body(in, out, term) for each row, from channel `channel`.
+  // Calls body(read, out, term) for each row, from channel `channel`.
   template <class Body>
   PE_LAMBDA void each(int64_t channel, Body body) const {
     const Rows own = *this;  // stores cannot alias a copy, so it stays in registers
     for (int64_t i = 0; i < own.count; ++i) {
-      body(own.in + channel + i * own.in_step, own.out + channel + i * own.out_step,
-           own.term + i * own.term_step);
+      const In* const from = own.in + channel + i * own.in_step;
+      Out* const to = own.out + channel + i * own.out_step;
+      if constexpr (kScaled) {
+        body(Scaled{from, own.factors[i]}, to, own.term + i * own.term_step);
+      } else {
+        body(FromMemory<In>{from, own.ahead}, to, own.term + i * own.term_step);
+      }
     }
   }
 };
 
-template <class T>
-void scale_rows(const Rows<T>& rows, Run run, float scale) {
-  const uint64_t ahead = rows.ahead;
-  rows.each(run.channel, [=](const T* in, T* out, const float*) PE_LAMBDA {
-    store_each(out, run.width,
-               [=](int64_t i, int n) PE_LAMBDA { return load_ahead(in + i, n, ahead) * scale; });
+template <class AnyRows>
+void scale_rows(const AnyRows& rows, Run run, float scale) {
+  rows.each(run.channel, [=](auto read, auto* out, const float*) PE_LAMBDA {
+    store_each(out, run.width, [=](int64_t i, int n) PE_LAMBDA { return read(i, n) * scale; });
   });
 }
 
 // `source(term, i)` gives the values to add from channel i.
 template <class T, class Source>
 void add_rows(const Rows<T>& rows, int64_t width, float scale, Source source) {
-  const uint64_t ahead = rows.ahead;
-  rows.each(0, [=](const T* in, T* out, const float* term) PE_LAMBDA {
+  rows.each(0, [=](auto read, auto* out, const float* term) PE_LAMBDA {
     store_each(out, width, [=](int64_t i, int n) PE_LAMBDA {
-      return fma(load_ahead(in + i, n, ahead), splat(scale), source(term, i));
+      return fma(read(i, n), splat(scale), source(term, i));
     });
   });
 }
@@ -51,13 +88,12 @@ PE_INLINE Pairs turn(Pairs x, const float* cos, int64_t slots, int n) {
   return {fma(x.first, c, -(x.second * s)), fma(x.second, c, x.first * s)};
 }
 
-template <class T>
-void turn_halves(const Rows<T>& rows, Run run, int64_t slots) {
+template <class AnyRows>
+void turn_halves(const AnyRows& rows, Run run, int64_t slots) {
   const int64_t pairs = run.width / 2;
-  const uint64_t ahead = rows.ahead;
-  rows.each(run.channel, [=](const T* in, T* out, const float* term) PE_LAMBDA {
+  rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
     const auto turned = [=](int64_t i, int n) PE_LAMBDA {
-      const Pairs x{load_ahead(in + i, n, ahead), load_ahead(in + pairs + i, n, ahead)};
+      const Pairs x{read(i, n), read(pairs + i, n)};
       return turn(x, term + run.slot + i, slots, n);
     };
     int64_t i = 0;
@@ -74,29 +110,30 @@ void turn_halves(const Rows<T>& rows, Run run, int64_t slots) {
   });
 }
 
-template <class T>
-void turn_neighbours(const Rows<T>& rows, Run run, int64_t slots) {
-  const uint64_t ahead = rows.ahead;
-  rows.each(run.channel, [=](const T* in, T* out, const float* term) PE_LAMBDA {
+template <class AnyRows>
+void turn_neighbours(const AnyRows& rows, Run run, int64_t slots) {
+  rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
     for_each_vector(run.width / 2, [=](int64_t i, int n) PE_LAMBDA {
-      prefetch(in + 2 * i, ahead);
-      store_pairs(out + 2 * i, turn(load_pairs(in + 2 * i, n), term + run.slot + i, slots, n), n);
+      store_pairs(out + 2 * i, turn(read.pairs(2 * i, n), term + run.slot + i, slots, n), n);
     });
   });
 }
 
-template <class T>
-void encode_rows(const Geometry& g, const Rows<T>& rows) {
-  if (g.kind == kNone) return scale_rows(rows, {kCopy, 0, g.width}, g.scale);
-  if (g.kind != kRotary) {
-    const auto stored = [](const float* term, int64_t i) PE_LAMBDA { return load(term + i); };
-    return add_rows(rows, g.width, g.scale, stored);
-  }
+template <class AnyRows>
+void turn_rows(const Geometry& g, const AnyRows& rows) {
   for (const Run* run = g.runs; run < g.runs + g.run_count; ++run) {
     if (run->pairing == kHalf) turn_halves(rows, *run, g.slots);
     if (run->pairing == kInterleaved) turn_neighbours(rows, *run, g.slots);
     if (run->pairing == kCopy) scale_rows(rows, *run, g.scale);
   }
+}
+
+template <class T>
+void encode_rows(const Geometry& g, const Rows<T>& rows) {
+  if (g.kind == kNone) return scale_rows(rows, {kCopy, 0, g.width}, g.scale);
+  if (g.kind == kRotary) return turn_rows(g, rows);
+  const auto stored = [](const float* term, int64_t i) PE_LAMBDA { return load(term + i); };
+  add_rows(rows, g.width, g.scale, stored);
 }
 
 }  // namespace

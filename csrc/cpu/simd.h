@@ -1,7 +1,7 @@
 // Vectors of the instruction set that this translation unit is compiled for.
 //
 // Arithmetic uses GCC's vector extensions. Only what they compile badly is written per instruction
-// set: 16-bit loads and stores, the high half of a product, and fused multiply-add.
+// set: 16-bit loads and stores, the high half of a product, square roots, and fused multiply-add.
 #pragma once
 
 #include <cstring>
@@ -66,6 +66,7 @@ PE_INLINE void write(Element* to, Vector v, int count = sizeof(Vector) / sizeof(
 #if defined(__AVX512F__)
 
 PE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+PE_INLINE Floats square_root(Floats v) { return _mm512_sqrt_ps(v); }
 PE_INLINE Words widen(Shorts v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v); }
 PE_INLINE Shorts narrow(Words v) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)v); }
 PE_INLINE Floats from_float16(Shorts v) { return _mm512_cvtph_ps((__m256i)v); }
@@ -80,6 +81,7 @@ PE_INLINE Words multiply_high(Words a, uint32_t b) {
 #elif defined(__AVX2__)
 
 PE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+PE_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 PE_INLINE Words widen(Shorts v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v); }
 PE_INLINE Shorts narrow(Words v) {
   const __m128i high = _mm256_extracti128_si256((__m256i)v, 1);
@@ -97,6 +99,7 @@ PE_INLINE Words multiply_high(Words a, uint32_t b) {
 #elif defined(__aarch64__)
 
 PE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+PE_INLINE Floats square_root(Floats v) { return vsqrtq_f32(v); }
 PE_INLINE Words widen(Shorts v) { return vmovl_u16(v); }
 PE_INLINE Shorts narrow(Words v) { return vmovn_u32(v); }
 PE_INLINE Floats from_float16(Shorts v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
@@ -109,6 +112,10 @@ PE_INLINE Words multiply_high(Words a, uint32_t b) {
 #else  // SSE2, or any other processor
 
 PE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+PE_INLINE Floats square_root(Floats v) {
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
 PE_INLINE Words widen(Shorts v) { return __builtin_convertvector(v, Words); }
 PE_INLINE Shorts narrow(Words v) { return __builtin_convertvector(v, Shorts); }
 PE_INLINE Floats from_float16(Shorts v) {

@@ -56,7 +56,7 @@ class Terms {
   // False if the position is outside a learned table.
   bool fill(int64_t b, int64_t s, float* out) {
     if (g.kind == kNone) return true;
-    const Position p = read_position<true>(g, io, b, s);
+    const Position p = read_position<kDoubles>(g, io, b, s);
     if (g.kind == kLearned) return copy_table_row(p.whole, out);
     if (g.kind == kNormalized) {
       const Floats value = splat(normalized(g, p));
@@ -117,7 +117,7 @@ class Terms {
 
   void from_polynomial(int64_t b, int64_t s, float* out) const {
     Position p[kMaxAxes];
-    for (int axis = 0; axis < g.axes; ++axis) p[axis] = read_position<true>(g, io, b, s, axis);
+    for (int axis = 0; axis < g.axes; ++axis) p[axis] = read_position<kDoubles>(g, io, b, s, axis);
     emit(out, [&](int64_t i) PE_LAMBDA {
       Words whole{};
       Floats fraction{};
@@ -161,6 +161,44 @@ class Terms {
   float* const memory;  // the anchor, then each remainder
   uint64_t anchor = 1;  // no multiple of kSpan, so the first token misses
   uint32_t known = 0;   // a bit for each remainder that is in memory
+};
+
+constexpr int64_t kTileFloats = 32768;  // terms held at once, well inside an L2 cache
+
+int64_t tile_tokens(const Geometry& g) { return most(1, kTileFloats / Terms::token_size(g)); }
+bool varies_by_batch(const Geometry& g) { return g.position_batch != 0 || g.offset_batch != 0; }
+
+// The terms of up to tile_tokens adjacent positions, kept while tasks ask for the same ones.
+class Tile {
+ public:
+  static int64_t scratch_size(const Geometry& g) {
+    return Terms::scratch_size(g) + tile_tokens(g) * Terms::token_size(g);
+  }
+
+  Tile(const Geometry& g, const Buffers& io, float* memory)
+      : maker(g, io, memory), g(g), first(memory + Terms::scratch_size(g)) {}
+
+  // False if a position is outside a learned table.
+  bool fill(int64_t b, int64_t s, int64_t count) {
+    if (!varies_by_batch(g)) b = 0;
+    if (b == held.b && s == held.s && count <= held.count) return true;
+    held = {b, s, count};
+    for (int64_t i = 0; i < count; ++i) {
+      if (!maker.fill(b, s + i, terms(i))) return false;
+    }
+    return true;
+  }
+
+  float* terms(int64_t token) const { return first + token * Terms::token_size(g); }
+
+  Terms maker;
+
+ private:
+  const Geometry& g;
+  float* const first;
+  struct {
+    int64_t b, s, count;
+  } held{-1};
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ struct SharedTerm : Term {
   uint64_t position;
 
   PE_METHOD SharedTerm(const Geometry& g, const Buffers& io, int channel, int64_t b, int64_t s)
-      : position(read_position<false>(g, io, b, s).whole) {
+      : position(read_position<kIntegers>(g, io, b, s).whole) {
     waves.load(g, io, channel, true);
   }
 
@@ -94,14 +94,15 @@ struct AnyTerm : Term {
 
   PE_METHOD void next(const Geometry& g, const Buffers& io, int, float* term) {
     const int64_t s = following++;
-    const Position p = read_position<true>(g, io, b, s);
     if (g.kind == kSinusoidal) {
       Waves<V> waves;
       waves.load(g, io, channel, true);
-      PE_UNROLL for (int i = 0; i < V; ++i) {
-        term[i] = waves.gain[i] * fast_sin(waves.angle(i, p, g, io, b, s));
-      }
-    } else if (g.kind == kLearned) {
+      waves.template angles<kDoubles>(g, io, b, s, term);
+      PE_UNROLL for (int i = 0; i < V; ++i) term[i] = waves.gain[i] * fast_sin(term[i]);
+      return;
+    }
+    const Position p = read_position<kDoubles>(g, io, b, s);
+    if (g.kind == kLearned) {
       bad |= outside(p.whole, g.table_rows);
       const int64_t at = (outside(p.whole, g.table_rows) ? 0 : p.whole) * g.table_stride + channel;
       load_as<V>(g.table_type, io.table, at, term);

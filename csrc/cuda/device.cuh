@@ -24,6 +24,19 @@ namespace pe {
 PE_INLINE float fast_sin(float x) { return __sinf(x); }
 PE_INLINE float fast_cos(float x) { return __cosf(x); }
 
+PE_INLINE float inverse_root(float x) { return rsqrtf(x); }  // within 2 units in the last place
+
+// Every thread of the warp, or of the block, must make these calls.
+PE_INLINE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(0xffffffff, x, mask); }
+PE_INLINE void sync_block() { __syncthreads(); }
+
+// The block's one T in shared memory.
+template <class T>
+PE_INLINE T& shared() {
+  __shared__ T value;
+  return value;
+}
+
 PE_INLINE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 PE_INLINE uint64_t multiply_high(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
 PE_INLINE int32_t to_int(float x) { return __float2int_rn(x); }  // saturates; NaN gives 0

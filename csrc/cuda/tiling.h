@@ -90,6 +90,27 @@ static inline bool has_wide_runs(const Geometry& g, int64_t packet, int64_t* pai
   return true;
 }
 
+static inline int64_t lanes_of_runs(const Geometry& g, int64_t per_packet) {
+  int64_t lanes = 0;
+  for (int r = 0; r < g.run_count; ++r) lanes += divide_up(g.runs[r].width, 2 * per_packet);
+  return lanes;
+}
+
+// For a call that would have `threads` threads if each took one row.
+static inline int64_t walk_for(int64_t threads, int64_t busy_threads) {
+  int64_t walk = 1;
+  while (2 * walk <= least(kMaxWalk, threads / busy_threads)) walk *= 2;
+  return walk;
+}
+
+static inline void order_items(Items* items, int64_t batch, int64_t steps, int64_t groups,
+                               bool heads_inner, int bits) {
+  items->count = batch * steps * groups;
+  items->heads_inner = heads_inner;
+  items->middle = divisor(heads_inner ? steps : groups, bits);
+  items->inner = divisor(heads_inner ? groups : steps, bits);
+}
+
 static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_threads) {
   Tiling tiling{};
   const int64_t packet = 16 / element_size(g.type);
@@ -102,12 +123,10 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
   tiling.lean = tiling.wide && is_usual(g, tiling.along_seq);
 
   const int64_t per_lane = tiling.wide ? packet : 1;
-  int64_t lanes = g.run_count ? 0 : g.width / per_lane, rows = 0;
-  for (int r = 0; r < g.run_count; ++r) lanes += divide_up(g.runs[r].width, 2 * per_lane);
+  const int64_t lanes = g.run_count ? lanes_of_runs(g, per_lane) : g.width / per_lane;
+  int64_t rows = 0;
   for (const Operand& x : g.operands) rows += x.batch * x.heads * g.length;
-  const int64_t longest = least(kMaxWalk, lanes * rows / busy_threads);
-  tiling.walk = 1;
-  while (2 * tiling.walk <= longest) tiling.walk *= 2;
+  tiling.walk = walk_for(lanes * rows, busy_threads);
 
   tiling.grid = grid_for(lanes, 0);
   const int bits = tiling.lean ? 32 : 64;
@@ -116,11 +135,8 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
     const int64_t steps = tiling.along_seq ? divide_up(g.length, tiling.walk) : g.length;
     const int64_t groups = most(1, tiling.along_seq ? x.heads : divide_up(x.heads, tiling.walk));
     Items& items = tiling.items[n];
-    items.count = x.batch * steps * groups;
+    order_items(&items, x.batch, steps, groups, x.out_head < x.out_seq, bits);
     items.first_block = tiling.grid.blocks_x;
-    items.heads_inner = x.out_head < x.out_seq;
-    items.middle = divisor(items.heads_inner ? steps : groups, bits);
-    items.inner = divisor(items.heads_inner ? groups : steps, bits);
     tiling.grid.blocks_x += divide_up(items.count, tiling.grid.threads_y);
   }
   return tiling;

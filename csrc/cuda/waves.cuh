@@ -33,16 +33,26 @@ struct Waves {
     return static_cast<int32_t>(turn(i, position)) * unit;
   }
 
-  // Of any position. `first` is the token's position on axis 0.
-  PE_METHOD float angle(int i, Position first, const Geometry& g, const Buffers& io, int64_t b,
-                        int64_t s) const {
-    const uint32_t axis = g.axes > 1 ? column[kAxis * g.slots + i] : 0;
-    const Position p = axis ? read_position<true>(g, io, b, s, axis) : first;
-    if (p.fraction == 0) return angle(i, p.whole);
-    float turns = p.fraction * as_float(column[kRate * g.slots + i]);
-    turns -= rintf(turns);
-    const uint32_t total = turn(i, p.whole) + to_int(turns * 0x1p32f);
-    return fmaf(static_cast<int32_t>(total), kRadiansPerUnit, p.fraction * 0.0f);  // keeps a NaN
+  // Of any positions: for each slot, the token's on that slot's axis.
+  template <Positions kPositions>
+  PE_METHOD void angles(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
+                        float* found) const {
+    const int slots = g.slots, axes = g.axes;
+    Packet<uint32_t, V> rate, axis_of;
+    rate.load(column + kRate * slots);
+    axis_of.load(column + kAxis * slots);
+    Position own[V] = {};
+    PE_ROLLED for (uint32_t axis = 0; axis < static_cast<uint32_t>(axes); ++axis) {
+      const Position p = read_position<kPositions>(g, io, b, s, axis);
+      PE_UNROLL for (int i = 0; i < V; ++i) own[i] = axis_of.words[i] == axis ? p : own[i];
+    }
+    PE_UNROLL for (int i = 0; i < V; ++i) {
+      float turns = own[i].fraction * rate[i];
+      turns -= rintf(turns);
+      const uint32_t total = turn(i, own[i].whole) + to_int(turns * 0x1p32f);
+      const float nan_or_zero = own[i].fraction * 0.0f;
+      found[i] = fmaf(static_cast<int32_t>(total), kRadiansPerUnit, nan_or_zero);
+    }
   }
 };
 

@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from pe_kernels.backends.binding import Binding
+from pe_kernels.core.interface import Status
 
 # From a call and its outputs to a status, zero for success.
 Launch = Callable[[Any, list[Tensor]], int]
 # From a kernel's sizes to its launch.
 Launcher = Callable[[Any], Launch]
+
+
+def launch_zeros(call: Any, outputs: list[Tensor]) -> int:
+    """For a call with no tokens, whose outputs are empty or are sums of nothing."""
+    for y in outputs:
+        y.zero_()
+    return Status.OK
 
 
 class Backend:

@@ -1,6 +1,6 @@
 """Finds each of a kernel's buffers in a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pe_kernels.backends.constants import NO_CONSTANTS, Constants
@@ -10,25 +10,24 @@ from pe_kernels.core.unrolling import unrolled
 
 
 class Binding:
-    """For calls with the tensors that ``call`` has, and with ``outputs`` outputs."""
+    """For calls with the tensors that ``call`` has, and with outputs for the buffers named."""
 
     def __init__(
-        self, kernel: Kernel, call: Any, outputs: int, constants: Constants = NO_CONSTANTS
+        self, kernel: Kernel, call: Any, outputs: Sequence[str], constants: Constants = NO_CONSTANTS
     ) -> None:
         self.kernel, self.constants = kernel, constants
-        unclaimed = {
-            Output: (f"outputs[{n}]" for n in range(outputs)),
-            Constant: (f"constants.tensors[{n}]" for n in range(len(constants.tensors))),
-        }
+        places = {name: f"outputs[{n}]" for n, name in enumerate(outputs)}
+        unclaimed = (f"constants.tensors[{n}]" for n in range(len(constants.tensors)))
         # For each buffer, its role and the expression that finds it, if there is one.
         self._sources: list[tuple[Any, str | None]] = []
         for name, role in interface.members(kernel.buffers).items():
-            if role in unclaimed:
-                self._sources.append((role, next(unclaimed[role], None)))
+            if role == Output:
+                source = places.get(name)
+            elif role == Constant:
+                source = next(unclaimed, None)
             else:
-                self._sources.append(
-                    (role, None if getattr(call, name) is None else f"call.{name}")
-                )
+                source = None if getattr(call, name) is None else f"call.{name}"
+            self._sources.append((role, source))
 
     def tensors(self) -> Callable[[Any, list[Any]], Any]:
         """From a call and its outputs to the kernel's struct of buffers, holding tensors."""

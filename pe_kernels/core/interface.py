@@ -24,8 +24,8 @@ from typing import Annotated, Any, NamedTuple
 MAX_RUNS = 16
 MAX_AXES = 16
 
-# In a struct of buffers, inputs and numbers are the call's fields of the same names. Outputs and
-# constants are filled in order. One that the call does not have is null.
+# In a struct of buffers, inputs and numbers are the call's fields of the same names. Constants are
+# filled in order. A tensor that the call does not have is null.
 Input = Annotated[Any, "input"]
 Output = Annotated[Any, "output"]
 Constant = Annotated[Any, "constant"]
@@ -234,6 +234,75 @@ class SortedBuffers(NamedTuple):
     scale: float
 
 
+class NormOptions(NamedTuple):
+    rows: RowOptions  # with no encoding, one run that copies
+    q_weight_type: int
+    k_weight_type: int
+    across_heads: int
+    eps: float
+    weight_offset: float
+
+
+class NormOperand(NamedTuple):
+    """q or k, as (batch, seq, head, channels). Without an encoding their lengths may differ."""
+
+    batch: int = 0
+    length: int = 0
+    heads: int = 0
+    weight_rows: int = 1  # or one for each head
+    weight_stride: int = 0
+    in_batch: int = 0
+    in_seq: int = 0
+    in_head: int = 0
+    out_batch: int = 0
+    out_seq: int = 0
+    out_head: int = 0
+    grad_batch: int = 0
+    grad_seq: int = 0
+    grad_head: int = 0
+    partial_rows: int = 0  # of scratch for the weight's gradient: a multiple of heads
+
+
+class NormSizes(NamedTuple):
+    tokens: TokenSizes
+    q: NormOperand
+    k: NormOperand
+
+
+class NormBuffers(NamedTuple):
+    q: Input
+    k: Input
+    q_weight: Input
+    k_weight: Input
+    positions: Input
+    offsets: Input
+    q_out: Output
+    k_out: Output
+    waves: Constant
+    offset: int
+
+
+class NormGradientBuffers(NamedTuple):
+    """An output is the gradient of the input that it is named for, if that is wanted."""
+
+    q: Input
+    k: Input
+    q_weight: Input
+    k_weight: Input
+    q_grad: Input
+    k_grad: Input
+    positions: Input
+    offsets: Input
+    q_out: Output
+    k_out: Output
+    q_weight_out: Output
+    k_weight_out: Output
+    q_partials: Output
+    k_partials: Output
+    waves: Constant
+    offset: int
+
+
 class Kernel(NamedTuple):
     """``int pe_<name>(options, sizes, buffers, target)``. A library need not have them all."""
 
@@ -246,6 +315,8 @@ class Kernel(NamedTuple):
 ENCODE = Kernel("encode", EncodeOptions, EncodeSizes, EncodeBuffers)
 SUM_ROWS = Kernel("sum_rows", SumOptions, SumSizes, SumBuffers)
 SUM_SORTED_ROWS = Kernel("sum_sorted_rows", SumOptions, SortedSizes, SortedBuffers)
+NORM_ROTATE = Kernel("norm_rotate", NormOptions, NormSizes, NormBuffers)
+NORM_ROTATE_BACKWARD = Kernel("norm_rotate_backward", NormOptions, NormSizes, NormGradientBuffers)
 
 # The other functions, each with its result and then its parameters.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {

@@ -3,6 +3,6 @@
 Importing this registers them all, as a saved program needs.
 """
 
-from pe_kernels.ops import encode, sum_rows
+from pe_kernels.ops import encode, norm_rotate, norm_rotate_backward, sum_rows
 
-__all__ = ["encode", "sum_rows"]
+__all__ = ["encode", "norm_rotate", "norm_rotate_backward", "sum_rows"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pe_kernels.backends import state
-from pe_kernels.backends.base import KernelBackend, Launch
+from pe_kernels.backends.base import KernelBackend, Launch, launch_zeros
 from pe_kernels.backends.binding import Binding
 from pe_kernels.core import checks, interface, layouts, private
 from pe_kernels.core.interface import EncodeOptions, EncodeSizes, LookupSizes, Status
@@ -299,7 +299,8 @@ def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
         table_type=geometry.type_of(call.table),
         ramp_length=spec.length or 1.0,
     )
-    binding = Binding(interface.ENCODE, call, len(call.inputs), geometry.waves(spec, device))
+    outputs = ["out"] if call.k is None else ["out", "k_out"]
+    binding = Binding(interface.ENCODE, call, outputs, geometry.waves(spec, device))
     launcher = backend.launcher(binding, options, device)
 
     def fit(call: Encode, wanted: list[Layout]) -> Launch:
@@ -307,7 +308,7 @@ def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
             if not all(map(geometry.has_dense_channels, (call.x, call.k, call.table))):
                 return _OP.instead(_readable)
             return _OP.instead(_one_by_one) if call.k is None else _launch_apart
-        return launcher(sizes) if sizes.x.batch or sizes.k.batch else _launch_nothing
+        return launcher(sizes) if sizes.x.batch or sizes.k.batch else launch_zeros
 
     return fit
 
@@ -334,10 +335,6 @@ def _sizes(call: Encode, wanted: list[Layout]) -> EncodeSizes | None:
 
 def _extent(table: Tensor | None) -> tuple[int, int]:
     return (0, 0) if table is None else (table.shape[0], table.stride()[0])
-
-
-def _launch_nothing(call: Encode, outputs: list[Tensor]) -> int:
-    return Status.OK
 
 
 def _launch_apart(call: Encode, outputs: list[Tensor]) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from pe_kernels.core import angles
 from pe_kernels.core.layouts import Layout
@@ -98,13 +98,11 @@ class Mesh:
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self._mesh)
         own = [dims.index(dim) if dim is not None and dim in dims else None for dim in split]
-        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in own)
-        if x.placements != placements:
-            x = x.redistribute(self._mesh, placements)
+        x = self.respread(x, own)
         # Where ranks use the same values for different tokens, each finds a part of the gradient.
         gradient = [
             Partial() if dim is not None and placement.is_replicate() else placement
-            for dim, placement in zip(split, placements, strict=True)
+            for dim, placement in zip(split, x.placements, strict=True)
         ]
         local = x.to_local(grad_placements=gradient)
         expected = tuple(self.span(size, own, dim)[1] for dim, size in enumerate(x.shape))
@@ -122,12 +120,19 @@ class Mesh:
     def wrap(self, local: Tensor, split: Split, layout: Layout) -> Tensor:
         """A split along a dim past the layout's last is one that is summed over."""
         shape, stride, _ = layout
-        placements = [
-            Replicate() if dim is None else Shard(dim) if dim < len(shape) else Partial()
-            for dim in split
-        ]
-        size = torch.Size(shape)
+        placements, size = _placements(split, len(shape)), torch.Size(shape)
         return DTensor.from_local(local, self._mesh, placements, shape=size, stride=stride)
+
+    def respread(self, x: Tensor, split: Split) -> DTensor:
+        assert isinstance(x, DTensor)
+        placements = _placements(split, x.dim())
+        return x if x.placements == placements else x.redistribute(self._mesh, placements)
+
+
+def _placements(split: Split, rank: int) -> tuple[Placement, ...]:
+    return tuple(
+        Replicate() if dim is None else Shard(dim) if dim < rank else Partial() for dim in split
+    )
 
 
 def _indices(tokens: Tokens) -> list[tuple[Tensor | None, Dims]]:

@@ -52,7 +52,8 @@ class Parts(Generic[Call]):
         save: Keeps on an autograd context what ``gradient`` needs, given a call and its outputs.
         gradient: From that context and the outputs' gradients, which may be None, to the inputs'
             gradients by name. The context also has ``wanted`` names, and the call's ``backend``.
-        formula_only: The tensors whose gradient only ``formula`` has.
+        formula_only: The tensors whose gradient only ``formula`` has. If that is all that can
+            have one, ``save`` and ``gradient`` are not needed.
         sharding: For calls with DTensors.
     """
 
@@ -65,8 +66,8 @@ class Parts(Generic[Call]):
     dtypes: Callable[[Call], list[torch.dtype]]
     plan: Callable[[Call, KernelBackend], Fit[Call]]
     blame: Callable[[Call, int], Exception | None] = lambda call, status: None
-    save: Callable[[Any, Call, list[Tensor]], None]
-    gradient: Callable[..., dict[str, Tensor]]
+    save: Callable[[Any, Call, list[Tensor]], None] = lambda ctx, call, outputs: None
+    gradient: Callable[..., dict[str, Tensor]] = lambda ctx, *grads: {}
     formula_only: tuple[str, ...] = ()
     sharding: Sharding[Call] | None = None
 

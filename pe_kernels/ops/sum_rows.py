@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pe_kernels.backends.base import KernelBackend, Launch
+from pe_kernels.backends.base import KernelBackend, Launch, launch_zeros
 from pe_kernels.backends.binding import Binding
 from pe_kernels.core import checks, interface, layouts
 from pe_kernels.core.interface import Chunks, GradientRows, SortedSizes, SumOptions, SumSizes
@@ -111,7 +111,7 @@ def _plan(call: SumRows, backend: KernelBackend) -> Fit[SumRows]:
 
     def fit(call: SumRows, wanted: list[Layout]) -> Launch:
         if call.grad.numel() == 0:
-            return _write_zeros
+            return launch_zeros
         if not (geometry.has_dense_channels(call.grad) and call.ids.is_contiguous()):
             return _OP.instead(_readable)
         rows = _gradient_rows(call)
@@ -120,11 +120,6 @@ def _plan(call: SumRows, backend: KernelBackend) -> Fit[SumRows]:
         return for_rows(rows)  # type: ignore[no-any-return]
 
     return fit
-
-
-def _write_zeros(call: SumRows, outputs: list[Tensor]) -> int:
-    outputs[0].zero_()
-    return interface.Status.OK
 
 
 def _readable(call: SumRows) -> SumRows:
@@ -154,7 +149,7 @@ def _options(call: SumRows, id_dtype: torch.dtype) -> SumOptions:
 
 def _plan_direct(call: SumRows, backend: KernelBackend) -> Any:
     """The CPU's kernel groups the tokens itself."""
-    binding = Binding(interface.SUM_ROWS, call, outputs=1)
+    binding = Binding(interface.SUM_ROWS, call, ["out"])
     launcher = backend.launcher(binding, _options(call, call.ids.dtype), call.grad.device)
     return lambda rows: launcher(SumSizes(rows))
 
@@ -174,7 +169,7 @@ def _plan_sorted(call: SumRows, backend: KernelBackend) -> Any:
     # Narrow ids take half the radix passes.
     id_dtype, count = torch.int32 if call.num_rows < 2**31 else torch.int64, call.num_rows
     example = _Sorted(call.grad, call.ids, call.ids, call.ids, call.scale)
-    binding = Binding(interface.SUM_SORTED_ROWS, example, outputs=2)
+    binding = Binding(interface.SUM_SORTED_ROWS, example, ["out", "partials"])
     launcher = backend.launcher(binding, _options(call, id_dtype), call.grad.device)
 
     def for_rows(rows: GradientRows) -> Launch:

@@ -8,13 +8,14 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import backends, cases
+from tests.support import backends, cases, norm_cases
 
 # Each Triton case is a compilation, or seconds in the interpreter.
 COUNTS = {"reference": 200, "cpp": 400, "cuda": 250, "triton": 60}
 
 
-def test_drawn_calls(any_device):
+@pytest.mark.parametrize("check", [cases.check, norm_cases.check], ids=["encode", "norm_rotate"])
+def test_drawn_calls(any_device, check):
     count = int(os.environ.get("PE_KERNELS_CASES") or COUNTS[backends.current()])
 
     @settings(
@@ -26,7 +27,7 @@ def test_drawn_calls(any_device):
     )
     @given(st.randoms(note_method_calls=False, use_true_random=True))
     def run(rng):
-        cases.check(rng, any_device)
+        check(rng, any_device)
 
     run()
 

@@ -83,7 +83,7 @@ def test_division_by_multiplication_is_exact(value, bits):
 
 def test_the_host_simulation_catches_a_planted_indexing_fault(tmp_path):
     csrc = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
-    source = csrc / "cuda/rotate.cu"
+    source = csrc / "cuda/pairs.cuh"
     right, wrong = "found.slots[0] + V / 2", "found.slots[0] + V / 2 * 0"
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))

@@ -20,7 +20,7 @@ def long_walks(monkeypatch):
     """Gives small calls the long walks of large ones, which a simulation could not finish."""
     monkeypatch.setattr(cuda, "BUSY_THREADS", 1)
     if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.backends.triton.encode.BUSY_PROGRAMS", 1)
+        monkeypatch.setattr("pe_kernels.backends.triton.launch.BUSY_PROGRAMS", 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

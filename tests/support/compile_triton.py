@@ -29,6 +29,28 @@ def options(dtype):
     yield pe.Rotary(16, layout="interleaved", start=16)(values(4, 40, 48), positions=ids)
 
 
+def norm_options(dtype):
+    """Likewise for norm_rotate."""
+
+    def values(*shape, dtype=dtype, trained=True):
+        return torch.randn(shape).to(dtype).requires_grad_(trained)
+
+    def both(width, *arguments, length=40, trained=True, **options):
+        q, k = (values(2, length, heads, width, trained=trained) for heads in (3, 1))
+        return sum(y.sum() for y in pe.norm_rotate(q, k, *arguments, seq_dim=1, **options))
+
+    half = pe.Rotary(32, layout="half")
+    mixed = pe.Axial(half, pe.Rotary(6, layout="interleaved", gain=2.0))
+    yield both(32, half, values(32, dtype=torch.float32), values(32, trained=False), length=1)
+    if dtype == torch.bfloat16:  # the rest differ in no way by dtype
+        grid, offsets = torch.rand(40, 2).double(), torch.arange(2).int()
+        yield both(
+            38, mixed, values(3, 38), None, positions=grid, offset=offsets, across_heads=True
+        )
+        yield both(35, pe.Rotary(32, layout="half", start=0), None, values(35), trained=False)
+        yield pe.norm_rotate(values(2, 3, 9, 1), None, None, values(3), seq_dim=2)
+
+
 def sizes(launches, target):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -49,15 +71,35 @@ def sizes(launches, target):
     pe.Sinusoidal(65536)(empty(1, 2, 65536))
 
 
+def norm_sizes(launches, target):
+    def step(*shape, **options):
+        x = torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        weight, rope = (
+            x.new_empty(shape[-1], requires_grad=True),
+            pe.Rotary(shape[-1], layout="half"),
+        )
+        y = pe.norm_rotate(x, None, rope, weight, seq_dim=1, **options)
+        y.backward(y)
+
+    for batch, length in [(1, 2), (3, 16), (65537, 2), (1, 2**24 + 3)]:
+        step(batch, length, 32, 128, offset=length)
+    variants = {launch.binary for launch in launches}
+    assert len(variants) <= 3 + 2 * (target == "gfx942"), f"{len(variants)} kernels were compiled"
+    step(1, 2, 128, 128, across_heads=True)  # the most channels under one mean
+
+
 def main(target):
     with no_gpu_driver.compiling_for(target) as launches:
         for dtype in DTYPES:
-            for y in options(dtype):
+            for y in (*options(dtype), *norm_options(dtype)):
                 y.sum().backward()
-    assert {launch.name for launch in launches} == {"add", "rotate", "sum_chunks", "finish_rows"}
+    kernels = {"add", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
+    assert {launch.name for launch in launches} == kernels
     with no_gpu_driver.compiling_for(target, "meta") as large:
         sizes(large, target)
-    for launch in launches + large:
+    with no_gpu_driver.compiling_for(target, "meta") as normed:
+        norm_sizes(normed, target)
+    for launch in launches + large + normed:
         x, y, z = launch.grid
         assert 0 < x < 2**31 and y == z == 1 and launch.threads <= 1024, launch.grid
         # HIP counts a grid in threads, in 32 bits.

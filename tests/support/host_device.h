@@ -1,7 +1,7 @@
-// Stands in for csrc/cuda/device.cuh, so that the real kernels run on the host, thread by thread.
+// Stands in for csrc/cuda/device.cuh, so that the real kernels run on the host, block by block.
 //
-// That is faithful because no kernel uses shared memory, a barrier or a warp operation. What a GPU
-// would refuse is refused here too: an illegal grid, and a misaligned access.
+// What a GPU would refuse is refused here too: an illegal grid, a misaligned access, and a barrier
+// or shuffle that some thread does not reach.
 #pragma once
 
 #include <cmath>
@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "host_block.h"
 #include "positions.h"
 
 #define PE_KERNEL static void
@@ -27,12 +28,20 @@ struct dim3 {
   uint32_t x, y;
 };
 
-constexpr int kIllegalLaunch = 9, kMisaligned = 716;
+constexpr int kIllegalLaunch = 9, kHang = 702, kMisaligned = 716;
 inline thread_local dim3 blockIdx, blockDim, threadIdx;
 inline thread_local int failure;
 
 inline float fast_sin(float x) { return std::sin(x); }
 inline float fast_cos(float x) { return std::cos(x); }
+inline float inverse_root(float x) { return 1 / std::sqrt(x); }
+inline float shuffle_xor(float x, int mask) { return HostBlock::get().shuffle_xor(x, mask); }
+inline void sync_block() { HostBlock::get().barrier(); }
+template <class T>
+T& shared() {
+  return HostBlock::get().shared<T>();
+}
+
 inline uint32_t multiply_high(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t multiply_high(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 inline int32_t to_int(float x) { return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : std::lrint(x); }
@@ -62,22 +71,31 @@ void write(void* to, const uint32_t* words) {
   std::memcpy(to, words, kBytes);
 }
 
-// PE_HOST_ORDER is "backward", "scattered" or, by default, "forward".
+// The nth of `total` in the order that PE_HOST_ORDER names: backward, scattered or else forward.
+inline uint64_t in_order(const char* order, uint64_t n, uint64_t total) {
+  const unsigned __int128 prime = 2305843009213693951;  // so it shares no factor with any total
+  return !order || *order == 'f' ? n : *order == 'b' ? total - 1 - n : (n + 1) * prime % total;
+}
+
 template <class... Arguments>
 int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void*,
            const Arguments&... arguments) {
-  const uint64_t threads = uint64_t{block.x} * block.y, total = threads * grid.x * grid.y;
-  if (total == 0 || grid.wanted_x > INT32_MAX || grid.y > 65535 || threads > 128) {
+  const uint64_t threads = uint64_t{block.x} * block.y, blocks = uint64_t{grid.x} * grid.y;
+  if (threads * blocks == 0 || grid.wanted_x > INT32_MAX || grid.y > 65535 ||
+      threads > HostBlock::kMaxThreads) {
     return kIllegalLaunch;
   }
-  const char* const order = std::getenv("PE_HOST_ORDER");
-  const uint64_t prime = 2305843009213693951;  // above any total, so it shares no factor with one
-  const uint64_t step = !order || *order == 'f' ? 1 : *order == 'b' ? total - 1 : prime % total;
-  failure = 0, blockDim = block;
-  for (uint64_t n = 0, i = step % total; n < total; ++n, i = (i + step) % total) {
-    threadIdx = {i % block.x, i % threads / block.x};
-    blockIdx = {i / threads % grid.x, i / threads / grid.x};
-    kernel(arguments...);
+  const char* const name = std::getenv("PE_HOST_ORDER");
+  std::vector<int> order(threads);
+  for (uint64_t n = 0; n < threads; ++n) order[n] = in_order(name, n, threads);
+  const std::function<void(int)> enter = [&](int t) { threadIdx = {t % block.x, t / block.x}; };
+  const std::function<void()> body = [&] { kernel(arguments...); };
+  failure = 0;
+  blockDim = block;
+  for (uint64_t n = 0; n < blocks; ++n) {
+    const uint64_t i = in_order(name, n, blocks);
+    blockIdx = {i % grid.x, i / grid.x};
+    if (!HostBlock::get().run(order, enter, body)) return kHang;
   }
   return failure;
 }
@@ -88,6 +106,7 @@ int can_run(Kernel*) {
 }
 
 inline const char* describe_error(int status) {
+  if (status == kHang) return "a thread did not reach a barrier or a shuffle";
   return status == kMisaligned ? "misaligned address" : "invalid configuration argument";
 }
 

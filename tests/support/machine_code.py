@@ -2,8 +2,8 @@
 
     python -m tests.support.machine_code
 
-Instructions per element are an upper bound: a loop that stores counts as often as the launch for
-that shape goes round it, and every other instruction counts once, taken or not.
+Instructions per element are an upper bound: the innermost loop that stores counts as often as the
+launch for that shape goes round it, and every other instruction counts once, taken or not.
 """
 
 import json
@@ -19,21 +19,42 @@ import torch
 import pe_kernels as pe
 from pe_kernels.backends import cuda
 from pe_kernels.core.interface import Pairing
+from pe_kernels.ops.norm_rotate_backward import NormRotateBackward, norm_rotate_backward
 from tests.support import backends, builds, no_gpu_driver
 
-LIMITS = {"embed": 16, "rotary": 8}
+# An H100 issues about 19 instructions for each bfloat16 element that it copies, and 28 for each that
+# takes two reads and a write.
+LIMITS = {"embed": 16, "rotary": 8, "norm forward": 19, "norm backward": 28}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def norm_calls(name, encoding, heads, **options):
+    q, k = (empty(1, 8192, count, 128) for count in heads)
+    weights = [empty(count * 128 if options.get("across_heads") else 128) for count in heads]
+    positions = empty(8192, 3, dtype=torch.float32) if isinstance(encoding, pe.Axial) else None
+    given = {"positions": positions, "seq_dim": 1, **options}
+    yield f"norm forward {name}", partial(pe.norm_rotate, q, k, encoding, *weights, **given)
+    wants = dict.fromkeys(("wants_q_weight", "wants_k", "wants_k_weight"), True)
+    fields = {"offsets": None, "offset": 0, "encoding": encoding._text, **wants, **given}
+    call = NormRotateBackward(q, k, *weights, q, k, **fields)
+    yield f"norm backward {name}", partial(norm_rotate_backward, call)
 
 
 def calls():
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     for batch, length in ((16, 1024), (1, 32768)):
         ids, weight = empty(batch, length, dtype=torch.int64), empty(32000, 1024)
         yield f"embed {batch}x{length}x1024", partial(pe.embed, ids, weight, pe.Sinusoidal(1024))
     for layout in ("half", "interleaved"):
         q, k = (empty(1, 8192, heads, 128) for heads in (32, 8))
         yield f"rotary {layout}", partial(pe.Rotary(128, layout=layout), q, k, seq_dim=1)
+    half = pe.Rotary(128, layout="half")
+    axial = pe.Axial(*(pe.Rotary(dim, layout="interleaved") for dim in (16, 56, 56)))
+    yield from norm_calls("half", half, (32, 8))
+    yield from norm_calls("three axes", axial, (24, 24))
+    yield from norm_calls("across heads", half, (16, 16), across_heads=True)
 
 
 def cuobjdump(*arguments):
@@ -52,7 +73,7 @@ def measure(sass, elements):
         [text for at, text in code if int(jump[1], 16) <= at <= end] for end, jump in jumps if jump
     ]
     whole = [text for _, text in code]
-    (loop,) = [each for each in loops if any("STG" in text for text in each)] or [whole]
+    loop = min([each for each in loops if any("STG" in text for text in each)] or [whole], key=len)
     stores = [text for _, text in code if "STG" in text]
     stored = 8 * sum("STG" in text for text in loop)
     total = len(code) + len(loop) * (-(-elements // stored) - 1)
@@ -65,18 +86,22 @@ def measure(sass, elements):
     }
 
 
-def of_cuda(call, listing):
+def of_cuda(label, call, listing):
     backend = backends.HostCuda(builds.cuda_tiling())
     backend.device_type = "meta"
     with backends.activate("cuda", backend), backends.launching_on_meta():
         call()
-    lean, along_seq, pairing, walk = map(backend.library.functions.show_tiling, range(4))
+    lean, other_kernel, pairing, walk = map(backend.library.functions.show_tiling, range(4))
     assert lean
-    if pairing != Pairing.COPY:
-        adjacent = int(pairing == Pairing.INTERLEAVED)
+    adjacent = int(pairing == Pairing.INTERLEAVED)
+    if label.startswith("norm"):
+        kernel = "11norm_tokens" if other_kernel else "10norm_heads"
+        backward = int("backward" in label)
+        name, packets = f"{kernel}INS_8BFloat16ELNS_4FormE{adjacent}ELb{backward}E", 2
+    elif label.startswith("rotary"):
         name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2
     else:
-        term = "11CountedTerm" if along_seq else "10SharedTerm"
+        term = "11CountedTerm" if other_kernel else "10SharedTerm"
         name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}", 1
     (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
     return measure(sass, 8 * packets * walk)
@@ -85,8 +110,8 @@ def of_cuda(call, listing):
 def of_triton(call):
     with no_gpu_driver.compiling_for("sm_90", "meta") as launches:
         outputs = call()
-    outputs = outputs if isinstance(outputs, tuple) else [outputs]
-    (launch,) = launches
+    outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
+    launch, *_ = launches  # a second adds up the partial sums of a weight
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(launch.binary)
         sass = cuobjdump("-sass", file.name)
@@ -98,7 +123,7 @@ def report():
     library = cuda.BACKEND.library.path
     if library.exists() and "sm_90" in cuobjdump("-lelf", library):
         listing = cuobjdump("-sass", "-arch", "sm_90", library)
-        rows |= {f"cuda {name}": of_cuda(call, listing) for name, call in calls()}
+        rows |= {f"cuda {name}": of_cuda(name, call, listing) for name, call in calls()}
     return rows
 
 

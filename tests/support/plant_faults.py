@@ -16,7 +16,7 @@ FAULTS = [
     ("cpp", "csrc/cpu/terms.h", " + step_low * high", ""),
     ("cpp", "csrc/cpu/terms.h", "splat(-1.0f / 720)", "splat(-1.0f / 725)"),
     ("cpp", "csrc/cpu/simd.h", "bits + 0x7fff + (bits >> 16 & 1)", "bits + 0x8000"),
-    ("cpp", "csrc/cpu/encode.h", "b == held.b && ", ""),
+    ("cpp", "csrc/cpu/terms.h", "b == held.b && ", ""),
     ("cpp", "csrc/cpu/sum_rows.h", "(cut - low) * a.width", "(cut - low) * 4 * a.width"),
     ("cpp", "csrc/cpu/library.cpp", "if (ids[t] != a.skipped_id)", "if (true)"),
     ("cuda", "csrc/cuda/sum_rows.cu", "chunk + r <= last;", "chunk + r < last;"),

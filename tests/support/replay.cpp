@@ -37,6 +37,10 @@ int main(int, char** arguments) {
     status = run(pe::pe_encode);
   } else if (name == "sum_rows") {
     status = run(pe::pe_sum_rows);
+  } else if (name == "norm_rotate") {
+    status = run(pe::pe_norm_rotate);
+  } else if (name == "norm_rotate_backward") {
+    status = run(pe::pe_norm_rotate_backward);
   } else {
     return 2;
   }

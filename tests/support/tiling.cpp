@@ -1,6 +1,6 @@
 // Shows the tests what csrc/cuda/tiling.h decides.
 
-#include "cuda/tiling.h"
+#include "cuda/norm_tiling.h"
 
 namespace pe {
 
@@ -20,6 +20,26 @@ PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
   last[2] = tiling.pairing;
   last[3] = tiling.walk;
   return kOk;
+}
+
+// These leave whole, by_tokens, pairing and q's walk.
+static int show(const Norm& a, const Target* target) {
+  const NormTiling tiling = tile(a, target->busy_threads);
+  last[0] = tiling.whole;
+  last[1] = tiling.by_tokens;
+  last[2] = tiling.pairing;
+  last[3] = tiling.items[0].walk;
+  return kOk;
+}
+
+PE_EXPORT int pe_norm_rotate(const NormOptions* options, const NormSizes* sizes,
+                             const NormBuffers* buffers, const Target* target) {
+  return show(norm_of(*options, *sizes, *buffers), target);
+}
+
+PE_EXPORT int pe_norm_rotate_backward(const NormOptions* options, const NormSizes* sizes,
+                                      const NormGradientBuffers* buffers, const Target* target) {
+  return show(gradient_of(*options, *sizes, *buffers), target);
 }
 
 PE_EXPORT int64_t show_tiling(int field) { return last[field]; }

@@ -23,6 +23,7 @@ LEARNED = tl.constexpr(Kind.LEARNED.value)
 NORMALIZED = tl.constexpr(Kind.NORMALIZED.value)
 COPY = tl.constexpr(Pairing.COPY.value)
 HALF = tl.constexpr(Pairing.HALF.value)
+INTERLEAVED = tl.constexpr(Pairing.INTERLEAVED.value)
 STEP_LOW = tl.constexpr(Field.STEP_LOW.value)
 STEP_HIGH = tl.constexpr(Field.STEP_HIGH.value)
 PHASE = tl.constexpr(Field.PHASE.value)
@@ -74,6 +75,19 @@ class Variant:
         )
 
 
+@dataclass(frozen=True)
+class RunBlocks:
+    """A ``Run``, covered by blocks ``first`` up to ``end``, of ``pairs`` pairs each."""
+
+    pairing: int
+    channel: int
+    width: int
+    slot: int
+    pairs: int
+    first: int
+    end: int
+
+
 class Items(NamedTuple):
     """One operand's items, as (batch, middle, inner): seq and head, in the output's order."""
 
@@ -82,6 +96,11 @@ class Items(NamedTuple):
     middle: int
     inner: int
     heads_inner: int
+
+    @staticmethod
+    def of(batch: int, steps: int, groups: int, walk: int, heads_inner: bool) -> "Items":
+        middle, inner = (steps, groups) if heads_inner else (groups, steps)
+        return Items(batch * steps * groups, walk, middle, inner, int(heads_inner))
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -195,6 +214,18 @@ def sine(phase: tl.tensor, COSINE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor
         series = (series * y + 1 / 120) * y - 1 / 6
         value = tl.fma(series, x * y, x)
     return value
+
+
+@jit
+def turning(
+    place: tl.tuple, s: tl.tensor, live: tl.tensor, waves: tl.tensor, pair: tl.tensor,
+    scale: tl.tensor, sign: tl.tensor, BOXED: tl.constexpr, V: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The cosine, the sine and its negative, for some pairs of the ``RunBlocks`` in ``BOXED``."""
+    steps, gain = load_waves(waves + BOXED.value.slot + pair, pair < BOXED.value.width // 2, V)
+    phase, gain = phases(place, s, live, steps, gain * scale, V)
+    sin = gain * sign * sine(phase, False, V.ptx)
+    return gain * sine(phase, True, V.ptx), sin, sin * -1.0
 
 
 @jit

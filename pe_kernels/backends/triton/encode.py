@@ -7,15 +7,18 @@ from collections.abc import Callable
 from triton.language import constexpr
 
 from pe_kernels.backends.triton.add import add
-from pe_kernels.backends.triton.common import Items, Variant
+from pe_kernels.backends.triton.common import Items, RunBlocks, Variant
 from pe_kernels.backends.triton.launch import (
     BLOCK_BYTES,
+    MAX_WALK,
+    TILE_BYTES,
     Variants,
     block_for,
     ceil_div,
     element_size,
+    walk_for,
 )
-from pe_kernels.backends.triton.rotate import RunBlocks, rotate
+from pe_kernels.backends.triton.rotate import rotate
 from pe_kernels.core.interface import (
     EncodeBuffers,
     EncodeOptions,
@@ -26,11 +29,7 @@ from pe_kernels.core.interface import (
     Type,
 )
 
-# Tuned on an H100.
-TILE_BYTES = 4096
-MAX_WALK = 8
-MAX_WALK_SEQ = 16
-BUSY_PROGRAMS = 2048  # walks shorten until there are about this many, to fill a large GPU
+MAX_WALK_SEQ = 16  # tuned on an H100
 
 Launch = Callable[[EncodeBuffers], None]
 
@@ -61,8 +60,7 @@ def launcher(options: EncodeOptions, ptx: bool) -> Callable[[EncodeSizes], Launc
         # Walking across the rows that share a position pays only if there are a few.
         along_seq = not rotary and x.heads < min(4, length)
         programs = blocks * tiles * (x.batch * x.heads + k.batch * k.heads)
-        longest = min(MAX_WALK_SEQ if along_seq else MAX_WALK, programs // BUSY_PROGRAMS)
-        walk = 1 << max(1, longest).bit_length() - 1
+        walk = walk_for(programs, MAX_WALK_SEQ if along_seq else MAX_WALK)
         x_items, k_items = (_items(each, tiles, walk, along_seq) for each in (x, k))
         x, k = (_in_units(each, 1 if gathers else align, align) for each in (x, k))
         lookup = lookup._replace(table_stride=lookup.table_stride // align)
@@ -99,9 +97,7 @@ def _runs(rows: RowOptions, limit: int) -> tuple[RunBlocks, ...]:
 def _items(x: Operand, tiles: int, walk: int, along_seq: bool) -> Items:
     steps = ceil_div(tiles, walk) if along_seq else tiles
     groups = max(1, x.heads if along_seq else ceil_div(x.heads, walk))
-    heads_inner = x.out_head < x.out_seq
-    middle, inner = (steps, groups) if heads_inner else (groups, steps)
-    return Items(x.batch * steps * groups, walk, middle, inner, int(heads_inner))
+    return Items.of(x.batch, steps, groups, walk, x.out_head < x.out_seq)
 
 
 def _in_units(x: Operand, source: int, out: int) -> Operand:

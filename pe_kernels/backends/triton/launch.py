@@ -8,6 +8,9 @@ from pe_kernels.core.interface import Type
 # Tuned on an H100.
 WARPS = 4
 BLOCK_BYTES = 2048  # of one row: 16 for each thread
+TILE_BYTES = 4096
+MAX_WALK = 8
+BUSY_PROGRAMS = 2048  # walks shorten until there are about this many, to fill a large GPU
 
 # debug compiles the device asserts in; the angle's product is meant to overflow. Kernels fuse a
 # multiply and an add only where they say so, which gives the same bits in every variant.
@@ -23,9 +26,18 @@ def element_size(element_type: int) -> int:
     return 4 if element_type == Type.FLOAT32 else 2
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def walk_for(programs: int, longest: int) -> int:
+    """For a call that would have ``programs`` programs if none of them walked."""
+    return 1 << max(1, min(longest, programs // BUSY_PROGRAMS)).bit_length() - 1
+
+
 def block_for(size: int, limit: int) -> int:
     """The power of two that covers ``size`` in blocks, if it can with at most an eighth idle."""
-    block = min(limit, 1 << (size - 1).bit_length())
+    block = min(limit, power_of_two(size))
     while block > limit // 4 and -size % block > size // 8:
         block //= 2
     return block
@@ -57,7 +69,7 @@ class Variants:
         """
         grid, runners = (programs, 1, 1), dict[tuple[bool, ...], Any]()
         # For AMD, Triton also compiles by the size of a tensor, so it has to look for itself.
-        compiled = self._compiled.setdefault(constants, {}) if self._ptx else {}
+        compiled = self._compiled.setdefault((constants, warps), {}) if self._ptx else {}
 
         def run(rows: tuple[Any, ...], *others: Any) -> None:
             aligned = tuple([x is None or x.data_ptr() % 16 == 0 for x in rows])

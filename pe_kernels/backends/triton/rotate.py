@@ -4,25 +4,10 @@ A program takes a tile of positions and a block of one run's channels, generates
 sines once, and walks across heads.
 """
 
-from dataclasses import dataclass
-
 import triton.language as tl
 
 from pe_kernels.backends.triton import common
 from pe_kernels.backends.triton.common import COPY, HALF, find_rows, first_rows, locate
-
-
-@dataclass(frozen=True)
-class RunBlocks:
-    """A ``Run``, covered by blocks ``first`` up to ``end``, of ``pairs`` pairs each."""
-
-    pairing: int
-    channel: int
-    width: int
-    slot: int
-    pairs: int
-    first: int
-    end: int
 
 
 @common.jit
@@ -47,11 +32,7 @@ def _walk(
         c = block * (2 * PAIRS) + tl.arange(0, 2 * PAIRS)[None, :]
         c, inside = RUN.channel + c, c < RUN.width
     if RUN.pairing != COPY:
-        steps, gain = common.load_waves(waves + RUN.slot + pair, pair < RUN.width // 2, V)
-        phase, gain = common.phases(place, s, live, steps, gain * scale, V)
-        cos = gain * common.sine(phase, True, V.ptx)
-        sin = gain * sign * common.sine(phase, False, V.ptx)
-        minus_sin = sin * -1.0
+        cos, sin, minus_sin = common.turning(place, s, live, waves, pair, scale, sign, BOXED, V)
 
     cursor, written = first_rows(x, ids, at, c, V), out + to * V.align + c
     good = tl.full(s.shape, True, tl.int1)

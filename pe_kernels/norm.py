@@ -1,0 +1,99 @@
+"""The RMS norm of q and k, fused with their rotation."""
+
+from typing import overload
+
+from torch import Tensor
+
+from pe_kernels.core import checks
+from pe_kernels.core.spec import NONE
+from pe_kernels.encodings import Axial, Rotary
+from pe_kernels.ops import norm_rotate as op
+
+_ENCODINGS = "a Rotary, an Axial of Rotary or None"
+
+
+@overload
+def norm_rotate(
+    q: Tensor,
+    k: None,
+    encoding: Rotary | Axial | None,
+    q_weight: Tensor | None = None,
+    k_weight: None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq_dim: int | None = None,
+) -> Tensor: ...
+
+
+@overload
+def norm_rotate(
+    q: Tensor,
+    k: Tensor,
+    encoding: Rotary | Axial | None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq_dim: int | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def norm_rotate(
+    q: Tensor,
+    k: Tensor | None,
+    encoding: Rotary | Axial | None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq_dim: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Norm q and k by their root mean square and rotate them, in one pass.
+
+    With ``norm(x, w) = x * rsqrt(mean(x ** 2) + eps) * (weight_offset + w)``, the result is
+    ``encoding(norm(q, q_weight), norm(k, k_weight))``, computed in float32 and rounded once.
+
+    Args:
+        q: ``(..., channels)``, with any strides.
+        k: Like ``q``, with any number of heads. With None, one tensor is returned.
+        encoding: None only norms, and then k may have any sizes but its width.
+        q_weight: ``(D,)``, or with an entry for each head, ``(H, D)`` or ``(H * D,)``. Any
+            floating dtype. None leaves out the last factor, ``weight_offset`` included.
+        k_weight: Likewise.
+        eps: At least 0.
+        weight_offset: 1 gives Gemma's ``1 + w``.
+        across_heads: Takes the mean over all of a token's heads, and not over each.
+        positions: As for ``Rotary``.
+        offset: Likewise.
+        seq_dim: Likewise. ``across_heads`` and weights for each head need it, and four dims.
+
+    Example:
+        >>> import torch
+        >>> q = torch.tensor([[3.0, 0.0, 0.0, 0.0]])
+        >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
+        tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
+    """
+    if encoding is None:
+        text = NONE
+    elif isinstance(encoding, Rotary) or (isinstance(encoding, Axial) and encoding._rotates):
+        text = encoding._text
+    elif isinstance(encoding, Axial):
+        raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
+    else:
+        raise checks.wrong_type("encoding", encoding, _ENCODINGS)
+    outputs = op.norm_rotate(
+        q, k, q_weight, k_weight, text, positions, offset, seq_dim, eps, weight_offset, across_heads
+    )
+    return outputs[0] if k is None else (outputs[0], outputs[1])
