@@ -37,3 +37,11 @@ def any_device(request):
     """As `device`, and again for each instruction set and each order of simulated threads."""
     with backends.activate(request.param) as device:
         yield device
+
+
+@pytest.fixture
+def long_walks(monkeypatch):
+    """Gives small calls the long walks of large ones, which a simulation could not finish."""
+    monkeypatch.setattr("pe_kernels.backends.cuda.BUSY_THREADS", 1)
+    if backends.current() == "triton":
+        monkeypatch.setattr("pe_kernels.backends.triton.launch.BUSY_PROGRAMS", 1)

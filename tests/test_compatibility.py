@@ -36,6 +36,8 @@ SIGNATURES = {
     "Learned.from_pretrained": "weight, freeze=True",
     "Normalized": "length",
     "Normalized.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0",
+    "norm_rotate": "q, k, encoding, q_weight=None, k_weight=None, *, eps=1e-06, "
+    f"weight_offset=0.0, across_heads=False, {PLACE}, seq_dim=None",
     "ALiBi": "num_heads",
     "ALiBi.forward": "self, q_len, k_len, *, offset=0",
     "ALiBi.score_mod": "self, *, offset=0",
@@ -57,6 +59,15 @@ SCHEMAS = [
     "-> Tensor[]",
     "sum_rows(Tensor grad, Tensor ids, SymInt num_rows, ScalarType dtype, float scale=1., "
     "SymInt? padding_idx=None, str? backend=None) -> Tensor",
+    "norm_rotate(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? positions, "
+    "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, "
+    "float eps=9.9999999999999995e-07, float weight_offset=0., bool across_heads=False, "
+    "str? backend=None) -> Tensor[]",
+    "norm_rotate_backward(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor q_grad, "
+    "Tensor? k_grad, Tensor? positions, Tensor? offsets, SymInt offset, str encoding, "
+    "int? seq_dim=None, float eps=9.9999999999999995e-07, float weight_offset=0., "
+    "bool across_heads=False, bool wants_q=True, bool wants_q_weight=False, bool wants_k=False, "
+    "bool wants_k_weight=False, str? backend=None) -> Tensor[]",
 ]
 
 

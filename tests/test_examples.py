@@ -19,9 +19,9 @@ TEXT = "Déjà vu, 位置 and 🙂.\nA second line.\n" * 8
 # The examples import their neighbours, as scripts do.
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples")
-    corpus, model, demo, compare, encoder_decoder = map(
+    corpus, model, demo, compare, encoder_decoder, qk_norm = map(
         importlib.import_module,
-        ["corpus", "model", "train", "compare_encodings", "encoder_decoder"],
+        ["corpus", "model", "train", "compare_encodings", "encoder_decoder", "qk_norm"],
     )
 
 
@@ -227,6 +227,14 @@ def test_decoding_token_by_token_equals_the_full_pass(device):
     source = torch.randint(10, (2, 5), device=device)
     logits = torch.stack(list(reverser.generate(source)), 1)
     torch.testing.assert_close(logits, reverser(source, logits.argmax(-1)))
+
+
+def test_a_model_with_norm_rotate_follows_the_unfused_loss_curve(monkeypatch):
+    calls, fused = [], pe.norm_rotate
+    monkeypatch.setattr(pe, "norm_rotate", lambda *a, **k: calls.append(1) or fused(*a, **k))
+    ours, usual = rows(output_of(qk_norm, "--steps", 30), r"loss at \d+").T
+    assert len(calls) == 30 * qk_norm.LAYERS and len(ours) == 11 and ours[-1] < 0.6 * ours[0]
+    torch.testing.assert_close(ours, usual, rtol=0, atol=1e-4)
 
 
 def test_encoder_decoder_learns_to_reverse():

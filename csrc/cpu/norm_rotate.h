@@ -27,7 +27,8 @@ struct Tasks {
   Tasks(const Norm& a, const NormSide& x) {
     along_heads = a.across_heads || (x.heads > 1 && (x.length == 1 || x.out_head < x.out_seq));
     span = along_heads ? 1 : most(1, least(tile_tokens(a.g), x.length));
-    groups = along_heads ? 1 : most(1, divide_up(x.heads, kOpenHeads));
+    const int64_t most_heads = along_heads ? most(1, kChunkElements / a.g.width) : kOpenHeads;
+    groups = a.across_heads ? 1 : most(1, divide_up(x.heads, most_heads));
     group = divide_up(x.heads, groups);
     // There must be enough for the threads' shares to come out even.
     while (span > Terms::kSpan && x.batch * groups * divide_up(x.length, span) < 64) span /= 2;
@@ -129,13 +130,14 @@ class Normer {
       const int64_t s = task % tasks.tiles * tasks.span, h = outer % tasks.groups * tasks.group;
       const int64_t tokens = least(tasks.span, x.length - s);
       tile.fill(b, s, tokens);
+      const int64_t past = least(h + tasks.group, x.heads);
       if (tasks.along_heads) {
-        for (int64_t i = 0; i < x.heads; i += capacity) {
-          body(Line{b, s, i, least(capacity, x.heads - i), true}, tile.terms(0));
+        for (int64_t head = h; head < past; head += capacity) {
+          body(Line{b, s, head, least(capacity, past - head), true}, tile.terms(0));
         }
         continue;
       }
-      for (int64_t head = h; head < least(h + tasks.group, x.heads); ++head) {
+      for (int64_t head = h; head < past; ++head) {
         for (int64_t i = 0; i < tokens; i += capacity) {
           body(Line{b, s + i, head, least(capacity, tokens - i), false}, tile.terms(i));
         }

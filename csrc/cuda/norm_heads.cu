@@ -14,6 +14,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
   using Lane = NormLane<T, kForm>;
   constexpr int V = Lane::V, N = Lane::N;
   constexpr int kRows = Lane::template kRows<kBackward>;
+  constexpr bool kAtOnce = kRows == kMaxWalk;  // a whole walk is loaded
   const NormBlock block(a, tiling);
   const NormSide& x = block.x;
   const Lane lane(a, tiling, threadIdx.x);
@@ -31,9 +32,9 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     const int count = !live ? 0 : x.heads - h < walk ? x.heads - h : walk;
     const NormRows<T> rows(x, b, s, h);
     float cos[V] = {}, sin[V] = {};
+    if (!kAtOnce && live && lane.turns) lane.generate(a, b, s, cos, sin);
 
-    PE_ROLLED for (int done = 0; done < (kRows == kMaxWalk ? 1 : walk); done += kRows) {
-      // The rows are asked for before the angles, so that the two waits overlap.
+    PE_ROLLED for (int done = 0; done < (kAtOnce ? 1 : walk); done += kRows) {
       Held<T, V> held[kRows], held_grads[kRows];
       PE_UNROLL for (int r = 0; r < kRows; ++r) {
         held[r] = lane.load(rows.in + (done + r) * x.in_head, done + r < count);
@@ -41,7 +42,8 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
           held_grads[r] = lane.load(rows.grad + (done + r) * x.grad_head, done + r < count);
         }
       }
-      if (done == 0 && live && lane.turns) lane.generate(a, b, s, cos, sin);
+      // After the rows are asked for, so that the two waits overlap.
+      if (kAtOnce && live && lane.turns) lane.generate(a, b, s, cos, sin);
 
       PE_UNROLL for (int r = 0; r < kRows && done + r < walk; ++r) {
         float values[N], grads[N], weighted[N], sums[2];

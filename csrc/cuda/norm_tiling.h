@@ -59,7 +59,8 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
     int64_t own_heads = x.weight_rows, steps = x.length, groups = 1, at_once = grid.threads_y;
     items.walk = 1;
     if (tiling.by_tokens) {
-      own_heads = a.across_heads ? 1 : x.heads;
+      if (a.across_heads) own_heads = 1;
+      groups = a.across_heads ? 1 : x.heads / own_heads;
       items.walk = least(kMaxTokens, grid.threads_y);
       steps = divide_up(x.length, items.walk);
       at_once = 1;
@@ -72,7 +73,7 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
     items.own_heads = divisor(own_heads, 64);
 
     // A chunk's sums for the weight take a row of scratch, or one for each head.
-    const int64_t rows_each = tiling.by_tokens ? x.heads : own_heads;
+    const int64_t rows_each = a.across_heads ? x.heads : own_heads;
     const int64_t rounds = divide_up(items.count, at_once);
     items.rounds = x.partials ? divide_up(rounds, x.partial_rows / rows_each) : 1;
     const int64_t chunks = divide_up(rounds, items.rounds);

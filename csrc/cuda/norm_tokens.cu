@@ -41,7 +41,7 @@ struct Sweeps {
   const Norm& a;
   const NormTiling& tiling;
   const NormBlock& block;
-  int64_t b, s;
+  int64_t b, s, first_head;
   int tokens;
   bool is_first_round;
   // For each token, the sum of squares and then the factor; in backward, also a dot and the slope.
@@ -64,7 +64,7 @@ struct Sweeps {
         sync_block();
       }
       PE_ROLLED for (int h = threadIdx.y; lane.active && h < heads; h += blockDim.y) {
-        visit<kWrites>(lane, angles, block.own_head + h);
+        visit<kWrites>(lane, angles, first_head + h);
       }
     }
   }
@@ -120,7 +120,8 @@ struct Sweeps {
       if (kWrites && rows.out) lane.store(rows.out + t * x.out_seq, values);
     }
     if (kBackward && kWrites && x.partials) {
-      add_partials(lane, x.partials + (block.chunk * x.heads + h) * a.g.width, weight_sums);
+      const int64_t row = a.across_heads ? block.chunk * x.heads + h : block.index;
+      add_partials(lane, x.partials + row * a.g.width, weight_sums);
     }
   }
 
@@ -150,7 +151,8 @@ PE_KERNEL norm_tokens(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     uint64_t step, group;
     const int64_t b = block.locate(item, &step, &group), s = step * walk;
     const int tokens = block.x.length - s < walk ? block.x.length - s : walk;
-    Sweeps<T, kForm, kBackward> sweeps{a, tiling, block, b, s, tokens, round == 0};
+    const int64_t head = block.own_head + group;
+    Sweeps<T, kForm, kBackward> sweeps{a, tiling, block, b, s, head, tokens, round == 0};
     sweeps.template sweep<false>();
     sweeps.finish_sums();
     sweeps.template sweep<true>();

@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +31,26 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
     yield "embed", y, 2 * weight.double()[ids] + torch.cat((angles.sin(), angles.cos()), -1)
     total = torch.zeros(weight.shape).double().index_add(0, ids.flatten(), x.double().flatten(0, 1))
     yield "its gradient", torch.autograd.grad(y, leaf, x.to(device))[0], 2 * total
-    turned = torch.complex(*x.double().chunk(2, -1)) * torch.exp(1j * angles)
-    y = pe.Rotary(_WIDTH, layout="half")(x.to(device), offset=_OFFSET)
-    yield "rotary", y, torch.cat((turned.real, turned.imag), -1)
+
+    def turned(x: Tensor) -> Tensor:
+        pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat((pairs.real, pairs.imag), -1)
+
+    rope = pe.Rotary(_WIDTH, layout="half")
+    yield "rotary", rope(x.to(device), offset=_OFFSET), turned(x.double())
+
+    grad = x.flip(1)[None]
+    for across_heads in (False, True):
+        leaves = [each.detach().to(device).requires_grad_() for each in (x[None], weight[0])]
+        exact = [each.double().requires_grad_() for each in (x[None], weight[0])]
+        options: dict[str, Any] = {"across_heads": across_heads, "offset": _OFFSET, "seq_dim": 2}
+        y = pe.norm_rotate(leaves[0], None, rope, leaves[1], **options)
+        square = exact[0].square().mean((1, 3) if across_heads else 3, keepdim=True)
+        expected = turned(exact[0] * (square + 1e-6).rsqrt() * exact[1])
+        yield "norm_rotate", y, expected.detach()
+        found = torch.autograd.grad(y, leaves, grad.to(device))
+        for pair in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
+            yield "a gradient of norm_rotate", *pair
 
 
 def _fault(name: str, device: torch.device) -> str | None:

@@ -260,7 +260,8 @@ class NormOperand(NamedTuple):
     grad_batch: int = 0
     grad_seq: int = 0
     grad_head: int = 0
-    partial_rows: int = 0  # of scratch for the weight's gradient: a multiple of heads
+    # Of scratch for the weight's gradient. A chunk takes weight_rows, or across heads one for each.
+    partial_rows: int = 0
 
 
 class NormSizes(NamedTuple):

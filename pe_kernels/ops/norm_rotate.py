@@ -188,12 +188,12 @@ def _local_weight(side: norms.Side, heads: int, mesh: "Mesh", split: "Split") ->
     weight, shape = side.weight, side.x.shape
     if weight is None:
         return None
-    if weight.dim() == 2:
+    if weight.dim() == 2 and heads in mesh.shards(weight, (heads,)):
         return mesh.local(weight, split, (heads,))
     whole = mesh.local(weight, split, ())
     if not side.is_per_head:
         return whole
-    # The shards of a flat weight need not end where heads do.
+    # A replicated weight gets a partial gradient. A flat one's shards need not end where heads do.
     return whole.reshape(shape[heads], shape[-1]).narrow(0, *mesh.span(shape[heads], split, heads))
 
 

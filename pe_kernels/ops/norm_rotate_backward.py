@@ -23,8 +23,8 @@ from pe_kernels.ops.parts import Fetch, Fit, Parts
 _DATA = ("q", "k", "q_weight", "k_weight", "q_grad", "k_grad")
 # Bounds on the partial sums of a weight's gradient.
 _MAX_FLOATS = 2**22
-_MAX_ROWS = 2048  # of one that the heads share
-_MIN_TOKENS = 4  # in a sum
+_MAX_CHUNKS = 2048
+_MIN_TERMS = 8  # in a sum
 
 
 class NormRotateBackward(NamedTuple):
@@ -157,11 +157,11 @@ def _plan(call: NormRotateBackward, backend: KernelBackend) -> Fit[NormRotateBac
 
 
 def _with_partials(x: NormOperand, width: int, across_heads: bool) -> NormOperand:
-    """Room for enough partial sums to keep a device busy, and for at least one of each head."""
-    chunks = min(x.batch * x.length // _MIN_TOKENS, _MAX_FLOATS // (x.heads * width))
-    if x.weight_rows == 1 and not across_heads:
-        chunks = min(chunks, _MAX_ROWS // x.heads)
-    return x._replace(partial_rows=max(chunks, 1) * x.heads)
+    """Room for enough partial sums to keep a device busy."""
+    rows_each = x.heads if across_heads else x.weight_rows
+    worth = x.batch * x.length * x.heads // (rows_each * _MIN_TERMS)
+    chunks = min(worth, _MAX_CHUNKS, _MAX_FLOATS // (rows_each * width))
+    return x._replace(partial_rows=max(chunks, 1) * rows_each)
 
 
 def _launch_apart(call: NormRotateBackward, outputs: list[Tensor]) -> int:

@@ -15,7 +15,7 @@ from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops import geometry
 from pe_kernels.ops.tokens import Tokens, check_indices, check_seq_dim
 
-MAX_CHANNELS = 16384  # under one mean: a GPU holds them all at once
+MAX_CHANNELS = 16384  # under one mean: a Triton program holds them all at once
 NO_OPERAND = NormOperand()
 
 
@@ -114,7 +114,7 @@ def check(call: Call) -> None:
 def check_sizes(call: Call) -> None:
     q, k = call.q, call.k
     tokens, width = tokens_of(call, q), q.shape[-1]
-    tokens.check_sizes()
+    (tokens._replace(offsets=call.offsets) if call.encoding == NONE else tokens).check_sizes()
     if k is not None and call.encoding != NONE:
         tokens.check_partner("q", q, k)
     elif k is not None and (k.dim() != q.dim() or k.shape[-1] != width):
@@ -137,7 +137,10 @@ def _check_per_head(call: Call, side: Side, heads: int | None) -> None:
     assert side.weight is not None
     name, shape, width = f"{side.name}_weight", tuple(side.weight.shape), side.x.shape[-1]
     if heads is None:
-        raise _needs_heads(f"{name} must have shape ({width},), got {shape}. Any other", call)
+        wrong = f"{name} must have shape ({width},), got {shape}"
+        if len(shape) == 2 or (width and side.weight.numel() % width == 0):
+            raise _needs_heads(f"{wrong}. One for each head", call)
+        raise ValueError(wrong)
     if shape != ((heads, width) if len(shape) == 2 else (heads * width,)):
         raise ValueError(
             f"{name} must have shape ({width},), ({heads}, {width}) or ({heads * width},), "
@@ -228,10 +231,12 @@ def sizes(
 ) -> NormSizes | None:
     """None where the call must be rearranged for the kernels."""
     tokens = tokens_of(call, call.q)
+    if call.encoding == NONE and call.seq_dim is None:  # any dim will do, and tiles like a long one
+        tokens = tokens._replace(seq=tokens.shape.index(max(tokens.shape)))
     found = geometry.token_sizes(tokens)
     assert found is not None  # only a lookup's positions vary along three dims
     token_sizes, seq, batch = found
-    if len(tokens.shape) > 2 and batch is None:  # unlike encode's, heads never take in the batch
+    if len(tokens.shape) > 2 and batch is None:  # or it would be merged into the true heads
         batch = tokens.batch if seq == tokens.seq else tokens.seq
     operands = [NO_OPERAND, NO_OPERAND]
     for n, side in enumerate(sides(call)):

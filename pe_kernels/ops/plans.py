@@ -111,6 +111,8 @@ def _fit_formula(op: Parts[Call], call: Call) -> Run:
     def run(call: Call, outputs: list[Tensor] | None) -> list[Tensor]:
         with torch.no_grad():
             results = op.formula(call, constants.held)
+        if outputs is not None:
+            return [out.copy_(y) for out, y in zip(outputs, results, strict=True)]
         # Autograd forbids writing to a view that an op returns.
         return [
             layouts.empty(y, layout).copy_(y) if private.is_view(y) else y

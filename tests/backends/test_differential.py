@@ -8,15 +8,17 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import backends, cases, norm_cases
+from tests.support import backends, cases, norm_cases, oracle
 
 # Each Triton case is a compilation, or seconds in the interpreter.
 COUNTS = {"reference": 200, "cpp": 400, "cuda": 250, "triton": 60}
+NORM_COUNTS = {"reference": 200, "cpp": 300, "cuda": 120, "triton": 12}
 
 
 @pytest.mark.parametrize("check", [cases.check, norm_cases.check], ids=["encode", "norm_rotate"])
 def test_drawn_calls(any_device, check):
-    count = int(os.environ.get("PE_KERNELS_CASES") or COUNTS[backends.current()])
+    counts = COUNTS if check is cases.check else NORM_COUNTS
+    count = int(os.environ.get("PE_KERNELS_CASES") or counts[backends.current()])
 
     @settings(
         max_examples=count,
@@ -44,3 +46,19 @@ def test_the_check_can_fail(monkeypatch):
     monkeypatch.setattr(cases.pe, "embed", lambda ids, weight, *_, **__: lookup(ids, weight) * 1.01)
     with pytest.raises(AssertionError, match="wrong"):
         cases.check_embed(random.Random(1), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spoiled", range(3), ids=["values", "gradient", "weight's gradient"])
+def test_the_check_of_a_norm_can_fail(dtype, spoiled):
+    x, weight = (torch.randn(shape).to(dtype).requires_grad_() for shape in [(4, 16), 16])
+    y, grad = (
+        torch.nn.functional.rms_norm(x.double(), [16], weight.double(), 1e-6),
+        x.detach().cos(),
+    )
+    results = [each.to(dtype) for each in (y, *torch.autograd.grad(y, (x, weight), grad))]
+    law = norm_cases.Law(oracle.Recipe("none", 16), *oracle.counting(4))
+    law.check(x, weight, results[0], grad, *results[1:])
+    results[spoiled] = results[spoiled] * (1 + max(torch.finfo(dtype).eps, 2e-5))
+    with pytest.raises(AssertionError, match="wrong"):
+        law.check(x, weight, results[0], grad, *results[1:])

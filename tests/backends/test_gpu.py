@@ -164,6 +164,34 @@ def test_a_forward_call_is_one_launch_and_allocates_only_its_outputs(device):
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == size
 
 
+@pytest.mark.parametrize("across_heads", [False, True])
+def test_norm_rotate_is_one_launch_forward_and_two_backward_and_replays(device, across_heads):
+    q, k = (torch.randn(2, 512, heads, 64, device=device).requires_grad_() for heads in (8, 2))
+    weights = [torch.randn(64, device=device, requires_grad=True) for _ in range(2)]
+    rope, offset = ROTARY.build(), torch.tensor(3, device=device)
+
+    def run():
+        options = {"across_heads": across_heads, "offset": offset, "seq_dim": 1}
+        outputs = pe.norm_rotate(q, k, rope, *weights, **options)
+        grads = [y.detach() for y in outputs]
+        return [*grads, *torch.autograd.grad(outputs, [q, k, *weights], grads)]
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run()
+    with torch.cuda.graph(graph, stream=side):
+        results = run()
+    offset += 2**30
+    graph.replay()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        expected = run()
+        torch.cuda.synchronize()
+    assert sum(event.device_type.name == "CUDA" for event in profiler.events()) == 3
+    list(map(assert_same_bits, results, expected))
+
+
 def test_the_hardware_sine_keeps_the_contract_at_every_phase(device):
     """With a step of 2**-32 turns, 2**32 positions visit every angle that a kernel can form."""
     frequency, count = 2 * torch.pi / 2**32, 2**26

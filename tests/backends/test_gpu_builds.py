@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import json
+import math
 import os
 import random
 import shutil
@@ -58,15 +59,24 @@ def test_the_cuda_library_needs_nothing_from_torch(library):
     assert library.functions.pe_interface_digest() == interface.digest()
 
 
+def budget(name):
+    """Instructions for each bfloat16 element. docs/backends.md says where these come from."""
+    if "norm forward" in name:
+        return 24
+    if "norm backward" in name:
+        return 44 if "across heads" in name else 36
+    return 16 if "embed" in name else 8
+
+
 def test_machine_code_of_the_main_paths(triton, library):
     report = json.loads(
         processes.python("-m", "tests.support.machine_code", "--json").stdout.splitlines()[-1]
     )
-    assert len(report) == 8
+    assert len(report) == 20
     for name, row in report.items():
         assert row["128-bit loads"] and row["128-bit stores"], name
         assert row["spills"] == row["float64"] == 0, name
-        assert row["instructions per element"] <= (16 if "embed" in name else 8), (name, row)
+        assert row["instructions per element"] <= budget(name), (name, row)
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 640, 65537, 2**29 + 1, 2**31 - 1])
@@ -91,3 +101,39 @@ def test_the_host_simulation_catches_a_planted_indexing_fault(tmp_path):
     with backends.activate("cuda", faulty), pytest.raises(AssertionError, match="wrong"):
         for seed in range(250):
             cases.check(random.Random(seed), torch.device("cpu"))
+
+
+PROBE = """
+#include PE_DEVICE_HEADER
+using namespace pe;
+struct Values { float of[128]; };
+static void kernel(float* out, int mode) {
+  const int t = threadIdx.x;
+  Values& values = shared<Values>();
+  if (mode == 1 && t == 77) return;
+  if (mode == 2 && t == 5) shuffle_xor(0, 2);
+  if (mode != 3 || t != 127) values.of[t] = shuffle_xor(t, 1);
+  if (mode != 4) sync_block();
+  out[t] = values.of[127 - t];
+}
+PE_EXPORT int run(float* out, int mode) { return launch(kernel, 1, 128, nullptr, out, mode); }
+"""
+
+
+@pytest.mark.parametrize("order", ["forward", "backward", "scattered"])
+def test_the_host_simulation_is_strict_about_barriers_and_shuffles(order, monkeypatch):
+    def build(folder):
+        header, source = builds.ROOT / "tests/support/host_device.h", folder / "probe.cpp"
+        if not source.exists() or source.read_text() != PROBE:
+            source.write_text(PROBE)
+        flags = [*builds.BUILD["HOST_FLAGS"], f"-I{builds.ROOT / 'csrc'}"]
+        objects = {"probe": (source, [f'-DPE_DEVICE_HEADER="{header}"'])}
+        compiler = [*builds.BUILD["host_compiler"](), *flags]
+        return builds.BUILD["ninja"](folder, "probe.so", compiler, objects, ["-shared"])
+
+    monkeypatch.setenv("PE_HOST_ORDER", order)
+    run, out = ctypes.CDLL(builds.locked("probe", build)).run, (ctypes.c_float * 128)()
+    assert run(out, 0) == 0 and list(out) == [(127 - t) ^ 1 for t in range(128)]
+    # A thread that returns early, one at another shuffle, and one that skips a shuffle.
+    assert [run(out, mode) for mode in (1, 2, 3)] == [702] * 3
+    assert run(out, 4) == 0 and any(map(math.isnan, out)), "a missing barrier went unnoticed"

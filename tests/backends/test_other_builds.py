@@ -12,6 +12,7 @@ SUITE = [
     "tests/backends/test_sizes.py",
     "tests/ops/test_contract_values.py",
     "tests/ops/test_errors.py",
+    "tests/test_norm.py",
 ]
 
 
@@ -30,7 +31,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(backend):
             builds.lacking(f"the compiler has no {name}")
         runtimes.append(path)
     run_suite(
-        f"{backend} and not (grid or scattered or circle)",
+        f"{backend} and not (grid or scattered or circle or transformers)",
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python and torch leak by design
         CUDA_VISIBLE_DEVICES="",
@@ -44,5 +45,7 @@ def test_on_arm():
 
     EmulatedArm()
     run_suite(
-        "cpp and not (avx2 or baseline or grid)", PE_KERNELS_TEST_ARM="1", PE_KERNELS_CASES="100"
+        "cpp and not (avx2 or baseline or grid or transformers)",
+        PE_KERNELS_TEST_ARM="1",
+        PE_KERNELS_CASES="100",
     )

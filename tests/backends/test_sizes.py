@@ -1,26 +1,15 @@
 """Sizes that cross tiles, threads, grid limits and 32-bit offsets."""
 
-import os
-
 import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels.backends import cuda
 from tests.support import backends, oracle
 from tests.support.oracle import Part, Recipe, assert_rounded
 
 
 def recipe_of(kind, width):
     return Recipe(kind, width, (Part(width, "half"),))
-
-
-@pytest.fixture
-def long_walks(monkeypatch):
-    """Gives small calls the long walks of large ones, which a simulation could not finish."""
-    monkeypatch.setattr(cuda, "BUSY_THREADS", 1)
-    if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.backends.triton.launch.BUSY_PROGRAMS", 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -81,19 +70,9 @@ def test_past_the_limits_of_a_grid(device, kind, batch, length, per_row):
     )
 
 
-def needs_room(device):
-    if backends.is_simulated():
-        pytest.skip("too slow to simulate")
-    if backends.current() == "reference":
-        pytest.skip("the reference's float32 temporaries would take over 40 GB")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (torch.cuda.mem_get_info()[1] if device.type == "cuda" else memory) < 20e9:
-        pytest.skip("needs 20 GB of memory")
-
-
 @pytest.mark.slow
 def test_rotary_past_2_to_the_31_elements(device):
-    needs_room(device)
+    backends.needs_room(device)
     recipe, length = recipe_of("rotary", 128), 524800
     x = torch.zeros(1, length, 32, 128, dtype=torch.bfloat16, device=device)
     x[:, -3:].normal_()
@@ -107,7 +86,7 @@ def test_rotary_past_2_to_the_31_elements(device):
 
 @pytest.mark.slow
 def test_a_weight_past_2_to_the_31_elements(device):
-    needs_room(device)
+    backends.needs_room(device)
     recipe, rows = recipe_of("sinusoidal", 4096), 524800
     weight = torch.zeros(rows, 4096, dtype=torch.bfloat16, device=device)
     weight[-2:].normal_()
@@ -120,7 +99,7 @@ def test_a_weight_past_2_to_the_31_elements(device):
 
 @pytest.mark.slow
 def test_an_embedding_past_2_to_the_31_elements(device):
-    needs_room(device)
+    backends.needs_room(device)
     recipe, length = recipe_of("sinusoidal", 4096), 524800
     weight = torch.randn(2, 4096, device=device).bfloat16().requires_grad_()
     ids = (torch.arange(length, device=device) >= length - 3).long()

@@ -11,6 +11,7 @@ from pe_kernels.core.spec import LEARNED, NONE
 SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
 AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
 X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
+Q = torch.ones(2, 4, 3, 8)
 NAMES = {**globals(), "nan": math.nan, "inf": math.inf}
 
 
@@ -23,6 +24,16 @@ def sum_rows(grad=X, ids=IDS, num_rows=5, dtype=torch.float32, **options):
     return torch.ops.pe_kernels.sum_rows(grad, ids, num_rows, dtype, **options)
 
 
+def norm(q=Q, k=None, encoding=ROPE, *weights, seq_dim=2, **options):
+    return pe.norm_rotate(q, k, encoding, *weights, seq_dim=seq_dim, **options)
+
+
+def norm_backward(k=None, q_grad=X, k_grad=None, encoding=NONE, **wants):
+    op = torch.ops.pe_kernels.norm_rotate_backward
+    return op(X, k, None, None, q_grad, k_grad, None, None, 0, encoding, **wants)
+
+
+NAMES |= {"norm": norm, "norm_backward": norm_backward}
 NAMES |= {"encode": encode, "sum_rows": sum_rows, "LEARNED": LEARNED, "NONE": NONE}
 
 WRONG_TYPE = """
@@ -70,6 +81,18 @@ encode(encoding=LEARNED)                              | table must be a tensor
 encode(x=IDS)                                         | the dtype of x
 sum_rows(ids=X[..., 0])                               | the dtype of ids
 sum_rows(dtype=torch.int64)                           | dtype must be one of
+norm(None)                                            | q must be a tensor, got NoneType
+norm(Q.long())                                        | the dtype of q
+norm(Q, ROPE)                                         | k must be a tensor or None, got Rotary
+norm(Q, Q.half())                                     | the dtype of k must be one of float32
+norm(Q, None, SINUSOID)                               | an Axial of Rotary or None, got Sinusoidal
+norm(Q, None, AXIAL)                                  | got an Axial of Sinusoidal
+norm(Q, None, ROPE, torch.nn.RMSNorm(8))              | q_weight must be a tensor or None, got RMS
+norm(Q, Q, ROPE, None, WEIGHT[0].long())              | the dtype of k_weight
+norm(eps=None)                                        | eps must be a real number, got NoneType
+norm(weight_offset=True)                              | weight_offset must be a real number
+norm(across_heads=1)                                  | across_heads must be a bool
+norm_backward(q_grad=X.half())                        | the dtype of q_grad
 """
 
 WRONG_VALUE = """
@@ -144,6 +167,33 @@ sum_rows(grad=X[0, 0, 0], ids=IDS[0, 0])              | grad must have the shape
 sum_rows(num_rows=-1)                                 | num_rows must be in [0,
 sum_rows(padding_idx=5)                               | padding_idx must be in [-5, 4]
 sum_rows(ids=IDS.to("meta"))                          | ids must be on cpu
+norm(seq_dim=None)                                    | seq_dim must be given for q
+norm(Q[0, 0, 0], None, None, seq_dim=None)            | q must have a sequence and channels
+norm(Q[..., :6])                                      | q must have 8 channels, got 6
+norm(Q, Q[:, :, :2])                                  | k must have the rank, batch, length
+norm(Q, Q[..., :4], None)                             | k must have the rank and channels of q
+norm(Q, None, ROPE, None, WEIGHT[0])                  | k_weight must be None without k
+norm(Q, None, ROPE, WEIGHT)                           | (8,), (4, 8) or (32,), got (5, 8)
+norm(Q, Q[:, :2], ROPE, None, torch.ones(32))         | k_weight must have shape (8,), (2, 8) or
+norm(Q, None, ROPE, WEIGHT[0, 0])                     | q_weight must have shape
+norm(Q, None, ROPE, WEIGHT[0].to("meta"))             | q_weight must be on cpu
+norm(X, None, ROPE, WEIGHT[:2], seq_dim=1)            | needs q with four dims and a seq_dim
+norm(Q, None, None, WEIGHT[:4], seq_dim=None)         | needs q with four dims and a seq_dim
+norm(X, seq_dim=0, across_heads=True)                 | as q[None], with seq_dim=1
+norm(Q, None, None, seq_dim=None, across_heads=True)  | across_heads=True needs q with four dims
+norm(Q, None, None, positions=IDS)                    | positions must be None without an encoding
+norm(Q, None, None, offset=IDS)                       | offset must have shape () or (2,)
+norm(positions=IDS.T)                                 | positions must have shape
+norm(eps=-1e-6)                                       | must be finite and at least 0, got -1e-06
+norm(eps=nan)                                         | eps must be finite
+norm(weight_offset=inf)                               | weight_offset must be finite
+norm(Q[:, :1].expand(-1, 2049, -1, -1), across_heads=True) | at most 16384 channels under one mean
+norm(torch.ones(1, 16385), None, None, seq_dim=0)     | at most 16384 channels under one mean
+norm_backward(q_grad=X[:1])                           | q_grad must have the shape of q
+norm_backward(k=X)                                    | k_grad must be given exactly when k is
+norm_backward(k=X, k_grad=X)                          | wants_k or wants_k_weight must be True
+norm_backward(wants_q_weight=True)                    | wants_q_weight must be False without
+norm_backward(encoding=LEARNED)                       | encoding must be a rotation or none
 """
 
 CASES = [

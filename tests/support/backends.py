@@ -128,6 +128,16 @@ def is_interpreted():
     return current() == "triton" and not GPU
 
 
+def needs_room(device):
+    if is_simulated():
+        pytest.skip("too slow to simulate")
+    if current() == "reference":
+        pytest.skip("the reference's float32 temporaries would take over 40 GB")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (torch.cuda.mem_get_info()[1] if device.type == "cuda" else memory) < 20e9:
+        pytest.skip("needs 20 GB of memory")
+
+
 def parameters(labels):
     on_gpu = ("triton", "cuda", "reference-gpu") if GPU else ()
     return [pytest.param(each, marks=[pytest.mark.gpu] * (each in on_gpu)) for each in labels]

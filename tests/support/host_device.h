@@ -30,7 +30,9 @@ struct dim3 {
 
 constexpr int kIllegalLaunch = 9, kHang = 702, kMisaligned = 716;
 inline thread_local dim3 blockIdx, blockDim, threadIdx;
-inline thread_local int failure;
+inline thread_local int failure, launches;
+
+PE_EXPORT __attribute__((weak)) int pe_host_launches() { return launches; }
 
 inline float fast_sin(float x) { return std::sin(x); }
 inline float fast_cos(float x) { return std::cos(x); }
@@ -90,6 +92,7 @@ int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void*,
   for (uint64_t n = 0; n < threads; ++n) order[n] = in_order(name, n, threads);
   const std::function<void(int)> enter = [&](int t) { threadIdx = {t % block.x, t / block.x}; };
   const std::function<void()> body = [&] { kernel(arguments...); };
+  ++launches;
   failure = 0;
   blockDim = block;
   for (uint64_t n = 0; n < blocks; ++n) {

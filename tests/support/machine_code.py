@@ -22,10 +22,6 @@ from pe_kernels.core.interface import Pairing
 from pe_kernels.ops.norm_rotate_backward import NormRotateBackward, norm_rotate_backward
 from tests.support import backends, builds, no_gpu_driver
 
-# An H100 issues about 19 instructions for each bfloat16 element that it copies, and 28 for each that
-# takes two reads and a write.
-LIMITS = {"embed": 16, "rotary": 8, "norm forward": 19, "norm backward": 28}
-
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -64,7 +60,7 @@ def cuobjdump(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def measure(sass, elements):
+def measure(label, sass, elements):
     """`elements` is what one thread writes."""
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     code = [(at, text) for at, text in code if not text.startswith("NOP")]
@@ -74,7 +70,8 @@ def measure(sass, elements):
     ]
     whole = [text for _, text in code]
     loop = min([each for each in loops if any("STG" in text for text in each)] or [whole], key=len)
-    stores = [text for _, text in code if "STG" in text]
+    # After its loop, a norm's backward stores one row of partial sums.
+    stores = [text for text in (loop if "backward" in label else whole) if "STG" in text]
     stored = 8 * sum("STG" in text for text in loop)
     total = len(code) + len(loop) * (-(-elements // stored) - 1)
     return {
@@ -104,10 +101,10 @@ def of_cuda(label, call, listing):
         term = "11CountedTerm" if other_kernel else "10SharedTerm"
         name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}", 1
     (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
-    return measure(sass, 8 * packets * walk)
+    return measure(label, sass, 8 * packets * walk)
 
 
-def of_triton(call):
+def of_triton(label, call):
     with no_gpu_driver.compiling_for("sm_90", "meta") as launches:
         outputs = call()
     outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
@@ -115,11 +112,13 @@ def of_triton(call):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(launch.binary)
         sass = cuobjdump("-sass", file.name)
-    return measure(sass, sum(y.numel() for y in outputs) // (launch.grid[0] * launch.threads))
+    return measure(
+        label, sass, sum(y.numel() for y in outputs) // (launch.grid[0] * launch.threads)
+    )
 
 
 def report():
-    rows = {f"triton {name}": of_triton(call) for name, call in calls()}
+    rows = {f"triton {name}": of_triton(name, call) for name, call in calls()}
     library = cuda.BACKEND.library.path
     if library.exists() and "sm_90" in cuobjdump("-lelf", library):
         listing = cuobjdump("-sass", "-arch", "sm_90", library)

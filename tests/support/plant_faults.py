@@ -31,8 +31,18 @@ FAULTS = [
         "first[self.batch] == second[self.batch]",
         "True",
     ),
+    ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
+    ("cpp", "csrc/cpu/norm_rotate.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
+    ("cpp", "csrc/cpu/norm_rotate.h", "tile.terms(i));", "tile.terms(0));"),
+    ("cuda", "csrc/cuda/norm_lanes.cuh", "sync_block();  // the last call", "// the last call"),
+    ("cuda", "csrc/cuda/norm_tokens.cu", "sync_block();  // the last ones", "// the last ones"),
+    ("cuda", "csrc/cuda/norm_tokens.cu", "tokens, round == 0}", "tokens, true}"),
+    ("cuda", "csrc/cuda/norm_tiling.h", "&& is_aligned(x.grad)", ""),
+    ("cuda", "csrc/cuda/pairs.cuh", "(found.turns ? pairing : copy_pairing)", "pairing"),
+    ("triton", "pe_kernels/backends/triton/norm.py", "grad_at += operand.grad_head", "pass"),
+    ("cpp", "pe_kernels/ops/norms.py", "side.weight.stride(0) if", "shape[-1] if"),
 ]
-SUITE = ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
+SUITE = ["test_norm", "ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
 
 
