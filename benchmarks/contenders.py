@@ -1,6 +1,7 @@
 """Everyone's version of one workload, each checked before it may be timed."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -49,7 +50,12 @@ def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Funct
     sinusoid, scale = pe.Sinusoidal(work.width), work.scale
     if ids is None:
         return lambda x: (sinusoid(x, positions=positions, offset=offset, scale=scale),)
-    return lambda w: (pe.embed(ids, w, sinusoid, positions=positions, offset=offset, scale=scale),)
+    dropout = work.dropout
+    return lambda w: (
+        pe.embed(
+            ids, w, sinusoid, positions=positions, offset=offset, scale=scale, dropout=dropout
+        ),
+    )
 
 
 def _bound(function: Function, inputs: list[Tensor], grads: list[Tensor] | None) -> Function:
@@ -64,9 +70,19 @@ def _bound(function: Function, inputs: list[Tensor], grads: list[Tensor] | None)
     return run
 
 
-def _check(contender: Contender, expected: Sequence[Tensor], sums_from: int) -> None:
+def _with_mask(plain: Function, dropout: float, y: Tensor) -> Function:
+    """``plain``, which does not drop, under the mask that ``y`` shows."""
+    kept = y != 0
+    assert abs(1 - kept.float().mean() - dropout) < 0.01, "the rate of dropout is wrong"
+    return lambda *inputs: [plain(*inputs)[0] * kept / (1 - dropout)]
+
+
+def _check(
+    contender: Contender, expect: Callable[[Tensor], Sequence[Tensor]], sums_from: int
+) -> None:
     with contender.context():
         results = contender.run()
+    expected = expect(results[0].detach())
     for n, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         error = float((actual.detach().float() - wanted).norm() / wanted.norm())
         allowed = max(torch.finfo(actual.dtype).eps / 2, 1e-5)
@@ -85,7 +101,9 @@ def gather(
     inputs, positions = work.tensors(dtype, device), workloads.positions(work, device)
     ids = work.ids(device) if isinstance(work, Embed) else None
 
-    def eager(like: Tensor) -> Function:
+    dropout = work.dropout if isinstance(work, Embed) else 0.0
+
+    def eager(like: Tensor, work: Workload = work) -> Function:
         if isinstance(work, Embed):
             return recipes.eager_embed(work, ids, positions, like)
         rotate = recipes.eager_rotate(work, positions, like)
@@ -98,7 +116,12 @@ def gather(
     functions = dict.fromkeys([default, *usable, "reference"], ours)
     functions["eager"] = eager(inputs[0])
     functions["torch.compile"] = torch.compile(functions["eager"], dynamic=False, fullgraph=True)
-    if isinstance(work, Embed) and ids is not None and positions is None and not backward:
+    if (
+        isinstance(work, Embed)
+        and ids is not None
+        and positions is None
+        and not (backward or dropout)
+    ):
         functions["naive"] = recipes.naive_embed(work, ids)
     if isinstance(work, NormRotate):
         rotate = _our_rotation(work, positions)
@@ -113,8 +136,17 @@ def gather(
     outputs = list(ours(*inputs))
     grads = [torch.randn_like(y) for y in outputs] if backward else None
     exact = [x.float() for x in inputs]
-    expected = _bound(eager(exact[0]), exact, grads and [grad.float() for grad in grads])()
-    expected = [each.detach() for each in expected]
+    exact_grads = grads and [grad.float() for grad in grads]
+    plain = eager(exact[0], dataclasses.replace(work, dropout=0.0) if dropout else work)
+    undropped = None if dropout else [each.detach() for each in _bound(plain, exact, exact_grads)()]
+
+    def expect(y: Tensor) -> Sequence[Tensor]:
+        if undropped is not None:
+            return undropped
+        return [
+            each.detach() for each in _bound(_with_mask(plain, dropout, y), exact, exact_grads)()
+        ]
+
     # The gradients of weights come after each output and the gradient of each other input.
     contenders, sums_from = [], 1 if ids is not None else 2 * len(outputs)
     for name, function in functions.items():
@@ -122,9 +154,12 @@ def gather(
             own = torch.clone if name in peers.IN_PLACE else torch.detach
             run = _bound(function, [own(x) for x in inputs], grads and [own(x) for x in grads])
             contenders.append(Contender(name, run))
-            _check(contenders[-1], expected, sums_from)
+            _check(contenders[-1], expect, sums_from)
     if isinstance(work, NormRotate):
         contenders.append(Contender("rotation alone", _bound(rotate, inputs[:2], grads)))
+    if dropout:
+        undropping = _ours(dataclasses.replace(work, dropout=0.0), ids, positions)
+        contenders.append(Contender("no dropout", _bound(undropping, inputs, grads)))
     if not backward:
         contenders.append(Contender("clone", lambda: [y.clone() for y in outputs]))
     return contenders

@@ -32,7 +32,8 @@ def eager_embed(
 
     def run(x: Tensor) -> Sequence[Tensor]:
         rows = x if ids is None else functional.embedding(ids, x)
-        return (rows * scale + _rows(table, work, positions),)
+        y = rows * scale + _rows(table, work, positions)
+        return (functional.dropout(y, work.dropout) if work.dropout else y,)
 
     return run
 

@@ -14,7 +14,7 @@ from benchmarks.results import table
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = {"cpu": "CPU", "cpu-huge-pages": "CPU, huge pages for all", "gpu": "GPU"}
-OPS = ("embed", "rotary", "norm_rotate")
+OPS = ("embed", "dropout embed", "rotary", "norm_rotate")
 GROUPS = [(op, direction) for op in OPS for direction in ("forward", "backward")]
 PASSES = {"forward": "forward", "backward": "with backward"}
 
@@ -69,7 +69,7 @@ def machines(runs: dict[str, Row]) -> str:
 
 def summary(runs: dict[str, Row]) -> str:
     groups = [(f"{op}, {PASSES[way]}", ("main", op, way)) for op, way in GROUPS]
-    groups += [(f"{op}, one token", ("token", op)) for op in OPS]
+    groups += [(f"{op}, one token", ("token", op)) for op in OPS if "dropout" not in op]
 
     def cell(rows: list[Row]) -> str:
         ratios = [mean_ratio(rows, rival) for rival in ("eager", "torch.compile", "clone")]
@@ -91,6 +91,17 @@ def norm_rivals(runs: dict[str, Row]) -> str:
     return table(["Run", "Pass", *rivals], lines, 2)
 
 
+def accumulation(runs: dict[str, Row]) -> str:
+    lines = []
+    for name, run in runs.items():
+        for row in select(run, "accumulation"):
+            ratios = [number(ratio(row, each)) for each in ("dense", "eager")]
+            lines.append(
+                [RUNS[name], row["workload"], row["dtype"], duration(ours(row)[1]), *ratios]
+            )
+    return table(["Run", "Shape", "dtype", "ours, sparse", "ours, dense", "eager"], lines, 3)
+
+
 def new_lengths(runs: dict[str, Row]) -> str:
     lines = []
     for name, run in runs.items():
@@ -102,7 +113,9 @@ def new_lengths(runs: dict[str, Row]) -> str:
 
 
 def details(run: Row) -> str:
-    rows = [row for row in run["rows"] if row["suite"] not in ("step", "new length")]
+    rows = [
+        row for row in run["rows"] if row["suite"] not in ("step", "new length", "accumulation")
+    ]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
     lines = []
     for row in rows:
@@ -141,7 +154,7 @@ def training_step(runs: dict[str, Row]) -> str:
 
 
 def speed_chart(runs: dict[str, Row]) -> Figure:
-    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 4.2), layout="constrained")
+    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 5.2), layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for axes, (name, run) in zip(panels, runs.items(), strict=True):
         for shift, rival in ((-0.2, "eager"), (0.2, "torch.compile")):
@@ -186,6 +199,8 @@ def tables_page(runs: dict[str, Row]) -> str:
         "norm_rotate beside its parts": "Geometric means over the main shapes. `rms_norm + ours` "
         "is `F.rms_norm` and then our rotation.\n`rotation alone` does no norm, and is the limit."
         f"\n\n{norm_rivals(runs)}",
+        "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
+        f"\n\n{accumulation(runs)}",
         "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "
         f"almost none of it.\n\n{new_lengths(runs)}",
         "Peak memory, in MB": memory(runs),

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import contenders, measure, new_lengths, results, step, workloads
+from benchmarks import accumulation, contenders, measure, new_lengths, results, step, workloads
 from benchmarks.contenders import Contender
 
 ROUNDS = 15
@@ -108,6 +108,14 @@ def test_speed(
     seconds = timer(device, work.length == 1)
     allowance = 0.15 if work.elements >= LARGE or device.type == "cuda" else math.inf
     row["microseconds"] = take_turns(benchmark, everyone, seconds, allowance=allowance)
+    if device.type == "cuda" and direction == "backward":  # where the host may be the limit
+        wall = functools.partial(measure.wall_seconds, device=device, calls=20)
+        row["wall_microseconds"] = {}
+        for each in everyone:
+            with each.context():
+                row["wall_microseconds"][each.name] = results.summary(
+                    [wall(each.run) for _ in range(3)]
+                )
     if suite in ("main", "own") and (device.type == "cuda" or sys.platform == "linux"):
         row["peak_megabytes"] = {}
         for each in everyone:
@@ -130,6 +138,25 @@ def test_share_of_a_training_step(
     label, dtype, everyone = step.contenders(device)
     row: dict[str, Any] = {"suite": "step", "workload": label, "dtype": dtype, "pass": "backward"}
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), rounds=5)
+    benchmark.extra_info.update(row)
+    rows.append(row)
+
+
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradient_accumulation(
+    benchmark: Any,
+    rows: list[dict[str, Any]],
+    pytestconfig: pytest.Config,
+    device: torch.device,
+    dtype: str,
+) -> None:
+    if pytestconfig.getoption("--shape"):
+        pytest.skip("only the given shapes were asked for")
+    everyone, label = accumulation.contenders(DTYPES[dtype], device), str(accumulation.WORK)
+    row: dict[str, Any] = {"suite": "accumulation", "workload": label, "dtype": dtype}
+    row["pass"] = "backward"
+    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=0.5)
     benchmark.extra_info.update(row)
     rows.append(row)
 

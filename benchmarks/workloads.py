@@ -1,6 +1,6 @@
 """What is measured: the shapes, and their inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,11 +16,12 @@ class Embed:
     vocabulary: int
     per_row: bool = False  # each batch row has its own positions
     offset: int = 0
+    dropout: float = 0.0
 
     def __str__(self) -> str:
         sizes = f"{self.batch}x{self.length}x{self.width}"
         name = f"embed {sizes} of {self.vocabulary}" if self.vocabulary else f"add {sizes}"
-        return name + " per-row" * self.per_row
+        return "dropout " * bool(self.dropout) + name + " per-row" * self.per_row
 
     @property
     def elements(self) -> int:
@@ -136,6 +137,7 @@ MAIN: list[Workload] = [
     NormRotate(1, 24, 24, 4608, 128, layout="interleaved", axes=(16, 56, 56)),
     NormRotate(1, 12, 12, 8192, 128, across_heads=True),
 ]
+MAIN += [replace(work, dropout=0.1) for work in MAIN if isinstance(work, Embed)]
 VARIANTS: list[Workload] = [
     Embed(16, 1024, 1024, 0),
     Embed(16, 1024, 1024, 32000, per_row=True),

@@ -33,6 +33,8 @@ struct Geometry : RowOptions, TokenSizes, LookupSizes {
   Operand operands[2];
   int64_t id_type, table_type;
   float scale, ramp_length;
+  int32_t drop_below;
+  float kept_factor;
 };
 
 struct Buffers {
@@ -40,8 +42,25 @@ struct Buffers {
   void* out[2];
   const void *ids, *table, *positions, *offsets;
   const uint32_t* waves;
+  const uint64_t *seed, *token_numbers;  // null without dropout
   int64_t offset;
 };
+
+static inline void set_dropout(Geometry* g, const DropoutOptions& dropout) {
+  g->drop_below = dropout.threshold;
+  g->kept_factor = dropout.factor;
+}
+
+// With what says where tokens are, from any kernel's buffers.
+template <class Given>
+static inline Buffers indices_of(const Given& given) {
+  Buffers io{};
+  io.positions = given.positions;
+  io.offsets = given.offsets;
+  io.waves = static_cast<const uint32_t*>(given.waves);
+  io.offset = given.offset;
+  return io;
+}
 
 static inline Geometry geometry_of(const EncodeOptions& options, const EncodeSizes& sizes,
                                    const EncodeBuffers& buffers) {
@@ -50,17 +69,20 @@ static inline Geometry geometry_of(const EncodeOptions& options, const EncodeSiz
   g.table_type = options.table_type;
   g.scale = narrowed(buffers.scale);
   g.ramp_length = options.ramp_length;
+  set_dropout(&g, options.dropout);
   return g;
 }
 
 static inline Buffers buffers_of(const EncodeBuffers& buffers) {
-  Buffers io{{buffers.x, buffers.k}, {buffers.out, buffers.k_out}};
+  Buffers io = indices_of(buffers);
+  io.in[0] = buffers.x;
+  io.in[1] = buffers.k;
+  io.out[0] = buffers.out;
+  io.out[1] = buffers.k_out;
   io.ids = buffers.ids;
   io.table = buffers.table;
-  io.positions = buffers.positions;
-  io.offsets = buffers.offsets;
-  io.waves = static_cast<const uint32_t*>(buffers.waves);
-  io.offset = buffers.offset;
+  io.seed = static_cast<const uint64_t*>(buffers.seed);
+  io.token_numbers = static_cast<const uint64_t*>(buffers.token_numbers);
   return io;
 }
 

@@ -29,10 +29,7 @@ template <class Given>
 static inline Norm norm_of(const NormOptions& options, const NormSizes& sizes, const Given& given) {
   Norm a{{options.rows, sizes.tokens}};
   a.g.scale = 1;
-  a.io.positions = given.positions;
-  a.io.offsets = given.offsets;
-  a.io.waves = static_cast<const uint32_t*>(given.waves);
-  a.io.offset = given.offset;
+  a.io = indices_of(given);
   a.sides[0] = {sizes.q, given.q, given.q_weight, nullptr, given.q_out};
   a.sides[1] = {sizes.k, given.k, given.k_weight, nullptr, given.k_out};
   a.sides[0].weight_type = options.q_weight_type;

@@ -58,6 +58,7 @@ class Transformer(nn.Module):
         encoding: Added to the token rows, by ``pe.Embedding``.
         rotary: Turns queries and keys in every layer.
         bias: Added to the attention scores of every layer.
+        dropout: Of the token rows, after their encoding.
     """
 
     def __init__(
@@ -67,9 +68,12 @@ class Transformer(nn.Module):
         encoding: nn.Module | None = None,
         rotary: nn.Module | None = None,
         bias: nn.Module | None = None,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.embedding = pe.Embedding(size.vocabulary, size.width, encoding, scale=size.width**0.5)
+        self.embedding = pe.Embedding(
+            size.vocabulary, size.width, encoding, scale=size.width**0.5, dropout=dropout
+        )
         nn.init.normal_(self.embedding.weight, std=size.width**-0.5)
         self.rotary, self.bias = rotary, bias
         self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
@@ -87,17 +91,17 @@ class Transformer(nn.Module):
         return self.head(self.norm(x))
 
 
-def with_kernels(size: Size) -> Transformer:
+def with_kernels(size: Size, dropout: float = 0.0) -> Transformer:
     """The demo's model: sinusoids added to the tokens, and rotary in attention."""
     rotary = pe.Rotary(size.head_width, layout="half")
-    return Transformer(size, encoding=pe.Sinusoidal(size.width), rotary=rotary)
+    return Transformer(size, encoding=pe.Sinusoidal(size.width), rotary=rotary, dropout=dropout)
 
 
-def the_usual_way(size: Size) -> Transformer:
+def the_usual_way(size: Size, dropout: float = 0.0) -> Transformer:
     """The same model on cached float32 tables. From the same seed it has the same weights."""
     positions = torch.arange(size.length)
     model = Transformer(size, rotary=UsualRotary(size.head_width, positions))
-    model.embedding = UsualEmbedding(model.embedding.weight, positions)
+    model.embedding = UsualEmbedding(model.embedding.weight, positions, dropout)
     return model
 
 
@@ -106,15 +110,17 @@ def usual_angles(dim: int, positions: Tensor) -> Tensor:
 
 
 class UsualEmbedding(nn.Module):
-    def __init__(self, weight: nn.Parameter, positions: Tensor) -> None:
+    def __init__(self, weight: nn.Parameter, positions: Tensor, dropout: float = 0.0) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.weight, self.scale = weight, weight.shape[1] ** 0.5
         angles = usual_angles(weight.shape[1], positions)
         table = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self.weight) * self.scale + self.table[: ids.shape[1]]
+        rows = functional.embedding(ids, self.weight) * self.scale
+        return self.dropout(rows + self.table[: ids.shape[1]])
 
 
 class UsualRotary(nn.Module):

@@ -3,7 +3,8 @@
     python examples/train.py [TEXT_FILE]
     torchrun --nproc-per-node 2 examples/train.py [TEXT_FILE]
 
-Both models start from the same weights and see the same batches.
+Both models start from the same weights and see the same batches. Their dropout masks differ, so
+the losses are close; with --dropout 0 they agree to float32 rounding.
 """
 
 import inspect
@@ -20,7 +21,7 @@ from model import Size, Transformer, UsualEmbedding, UsualRotary, the_usual_way,
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import trange
-from training import Trainer, count, text_parser
+from training import Trainer, count, probability, text_parser
 
 import pe_kernels as pe
 
@@ -117,13 +118,15 @@ def show(title: str, rows: dict[str, list[float]], style: str) -> None:
         print(f"  {label:<30}" + "".join(f"{value:>12{style}}" for value in values))
 
 
-def run(tokens: Tensor, size: Size, steps: int, batch: int, device: torch.device) -> None:
+def run(
+    tokens: Tensor, size: Size, steps: int, batch: int, dropout: float, device: torch.device
+) -> None:
     parallel = distributed.is_initialized()
     rank, world = (distributed.get_rank(), distributed.get_world_size()) if parallel else (0, 1)
     models, trainers = [], []
     for build in BUILDERS.values():
         torch.manual_seed(0)
-        model = build(size).to(device)
+        model = build(size, dropout).to(device)
         models.append(model)
         trainers.append(Trainer(replicated(model) if parallel else model, steps, rate=5e-3))
     if rank == 0:
@@ -154,6 +157,8 @@ def run(tokens: Tensor, size: Size, steps: int, batch: int, device: torch.device
     show("Training loss, nats per byte", curve, ".4f")
     gap = (losses[:, 0] - losses[:, 1]).abs().max()
     print(f"  largest gap at any step: {gap:.1e}")
+    if dropout:
+        print("  each draws its own dropout masks; --dropout 0 compares them exactly")
 
     works = [position_layers(model, size, windows[:, :-1]) for model in models]
     layer_times = zip(*([timed(work, device)[1] for work in works] for _ in range(31)), strict=True)
@@ -172,6 +177,9 @@ def main(argv: list[str] | None = None) -> None:
         "--batch", type=count, default=16, help="per process (default: %(default)s)"
     )
     parser.add_argument(
+        "--dropout", type=probability, default=0.1, help="of the embedding (default: %(default)s)"
+    )
+    parser.add_argument(
         "--device",
         choices=("cpu", "cuda"),
         default="cuda" if torch.cuda.is_available() else "cpu",
@@ -184,7 +192,7 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     try:
-        run(tokens, size, args.steps, args.batch, device)
+        run(tokens, size, args.steps, args.batch, args.dropout, device)
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()

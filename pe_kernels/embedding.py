@@ -23,6 +23,7 @@ def embed(
     padding_idx: int | None = None,
     encode_padding: bool = True,
     sparse: bool = False,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Look up tokens, scale them and encode their positions, in one pass.
 
@@ -40,6 +41,8 @@ def embed(
         padding_idx: This row gets no gradient. Negative counts from the end.
         encode_padding: False leaves ``padding_idx`` tokens without a position.
         sparse: Gives ``weight`` a sparse gradient.
+        dropout: Zeroes each element of the result with this probability, and scales up the rest.
+            It applies whenever it is above 0.
 
     Returns:
         A contiguous ``(*ids.shape, D)`` tensor of the weight's dtype.
@@ -67,7 +70,7 @@ def embed(
         checks.flag("sparse", sparse)
     return encode(
         weight, None, ids, table, text, positions, offset, seq_dim, scale,
-        padding_idx, encode_padding, sparse,
+        padding_idx, encode_padding, sparse, dropout,
     )[0]  # fmt: skip
 
 
@@ -75,7 +78,7 @@ class Embedding(nn.Embedding):
     """An ``nn.Embedding`` that also scales its rows and encodes their positions.
 
     It has the same ``weight``, initialisation and state dict, and keeps the encoding as
-    ``.encoding``. The other arguments are those of ``embed``.
+    ``.encoding``. The other arguments are those of ``embed``. It drops out only in training mode.
 
     Example:
         >>> from pe_kernels import Sinusoidal
@@ -83,6 +86,8 @@ class Embedding(nn.Embedding):
         >>> embedding(torch.tensor([[7, 3, 9]])).shape
         torch.Size([1, 3, 16])
     """
+
+    _dropout = 0.0  # for older pickles. A subclass may have a dropout of its own.
 
     def __init__(
         self,
@@ -96,6 +101,7 @@ class Embedding(nn.Embedding):
         sparse: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        dropout: float = 0.0,
     ) -> None:
         rows = checks.integer("num_embeddings", num_embeddings, 0)
         width = checks.integer("embedding_dim", embedding_dim, 0, MAX_WIDTH)
@@ -115,6 +121,7 @@ class Embedding(nn.Embedding):
         self.encoding = encoding
         self.scale = checks.real("scale", scale)
         self.encode_padding = checks.flag("encode_padding", encode_padding)
+        self._dropout = checks.probability("dropout", dropout)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -127,6 +134,7 @@ class Embedding(nn.Embedding):
         padding_idx: int | None = None,
         encode_padding: bool = True,
         sparse: bool = False,
+        dropout: float = 0.0,
     ) -> "Embedding":
         """Use ``weight`` as it is, without copying it. ``freeze=False`` lets it train."""
         embedding = cls(
@@ -137,6 +145,7 @@ class Embedding(nn.Embedding):
             encode_padding=encode_padding,
             sparse=sparse,
             device="meta",
+            dropout=dropout,
         )
         embedding.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
         return embedding
@@ -161,9 +170,11 @@ class Embedding(nn.Embedding):
             padding_idx=self.padding_idx,
             encode_padding=self.encode_padding,
             sparse=self.sparse,
+            dropout=self._dropout if self.training else 0.0,
         )
 
     def extra_repr(self) -> str:
         scale = "" if self.scale == 1 else f", scale={self.scale:g}"
         padding = "" if self.encode_padding else ", encode_padding=False"
-        return super().extra_repr() + scale + padding
+        dropout = f", dropout={self._dropout:g}" if self._dropout else ""
+        return super().extra_repr() + scale + padding + dropout

@@ -56,7 +56,7 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
             f"cu_seqlens must have shape (sequences + 1,), got {tuple(cu_seqlens.shape)}"
         )
     edges = cu_seqlens.long()
-    if _free_to_read(edges):
+    if private.is_free_to_read(edges):
         _check_edges(edges, total)
     # Sorting gives unchecked entries a defined result, and keeps the lookup in bounds.
     starts = torch.cat((edges.new_zeros(1), edges)).sort().values
@@ -77,12 +77,6 @@ def grid(*sizes: int, device: torch.device | str | int | None = None) -> Tensor:
     checks.integer("the number of sizes", len(sizes), 1, MAX_AXES)
     axes = [torch.arange(checks.integer("sizes", size, 0), device=device) for size in sizes]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, -2)
-
-
-def _free_to_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or private.may_be_transformed(x):
-        return False
-    return type(x) is Tensor and x.is_cpu
 
 
 def _check_edges(edges: Tensor, total: int) -> None:

@@ -44,7 +44,7 @@ def curves(output):
 @pytest.fixture(scope="module")
 def report():
     with pe.use_backend("auto"):
-        return output_of(demo, "--steps", 10, "--batch", 4, "--device", "cpu")
+        return output_of(demo, "--steps", 10, "--batch", 4, "--device", "cpu", "--dropout", 0)
 
 
 def test_demo_runs_on_the_cpp_backend(report):
@@ -57,6 +57,13 @@ def test_demo_loss_falls_and_the_curves_agree(report):
     assert ours[0] == pytest.approx(math.log(256), abs=0.5)
     assert ours[-1] < 3.5
     assert (ours - usual).abs().max() < 2e-4  # they are printed to 1e-4
+
+
+def test_demo_drops_out_by_default_and_the_curves_stay_close(report):
+    ours, usual = curves(output_of(demo, "--steps", 10, "--batch", 4, "--device", "cpu")).T
+    assert (
+        1e-3 < (ours - curves(report).T[0]).abs().max() < 0.2 and (ours - usual).abs().max() < 0.1
+    )
 
 
 def test_demo_reports_times_and_far_errors(report):
@@ -78,7 +85,7 @@ def test_demo_reports_times_and_far_errors(report):
 def test_two_processes_train_as_one_does_on_their_joint_batch(report):
     launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    script = "examples/train.py --steps 10 --batch 2 --device cpu"
+    script = "examples/train.py --steps 10 --batch 2 --device cpu --dropout 0"
     result = subprocess.run(
         [sys.executable, *f"{launcher} {rendezvous} {script}".split()],
         cwd=ROOT,

@@ -5,6 +5,7 @@
 // after the operating system has zeroed it. Ids are range-checked before their row is read.
 #pragma once
 
+#include "dropout.h"
 #include "kernels.h"
 #include "rows.h"
 
@@ -17,8 +18,16 @@ constexpr int64_t kTaskElements = 65536;  // of adjacent heads in one task
 template <class T>
 class Encoder {
  public:
+  static int64_t scratch_size(const Geometry& g) {
+    return Tile::scratch_size(g) + Mask::scratch_size(g) + divide_up(g.width, 16) * 16;
+  }
+
   Encoder(const Geometry& g, const Buffers& io, float* memory)
-      : g(g), io(io), tile(g, io, memory) {}
+      : g(g),
+        io(io),
+        tile(g, io, memory),
+        mask(g, io, memory + Tile::scratch_size(g)),
+        undropped(memory + Tile::scratch_size(g) + Mask::scratch_size(g)) {}
 
   Status run(int operand, int part, int parts) {
     const Operand& x = g.operands[operand];
@@ -77,7 +86,7 @@ class Encoder {
     rows.out_step = line.along_heads ? x.out_head : x.out_seq;
     rows.term_step = line.along_heads ? 0 : Terms::token_size(g);
     rows.ahead = rows_ahead * rows.in_step * sizeof(T);
-    if (g.id_type == kAbsent && !fused) {
+    if (g.id_type == kAbsent && !fused && !io.seed) {
       rows.in += at;
       encode_rows(g, rows);
       return true;
@@ -99,29 +108,39 @@ class Encoder {
         unencoded = id == g.unencoded_id;
       }
       row.in += start;
-      if (unencoded) {
-        scale_rows(row, {kCopy, 0, g.width}, g.scale);
-      } else if (fused) {
-        const AngleSum sum =
-            tile.maker.at_integer(read_position<kIntegers>(g, io, line.b, line.s + i).whole);
-        add_rows(row, g.width, g.scale,
-                 [=](const float*, int64_t c) PE_LAMBDA { return sum(c).sin; });
-      } else {
-        encode_rows(g, row);
+      if (!io.seed) {
+        encode_row(row, line.b, line.s + i, unencoded);
+        continue;
       }
+      const Rows<T, float> to_scratch{row.in, undropped, row.term, 1, 0, 0, 0, row.ahead};
+      encode_row(to_scratch, line.b, line.s + i, unencoded);
+      const auto kept = mask.of(index_at(g, io, to + i * rows.out_step), g.width);
+      const float* const from = undropped;
+      store_each(row.out, g.width,
+                 [=](int64_t c, int n) PE_LAMBDA { return load(from + c, n) * kept(c); });
     }
     return true;
+  }
+
+  template <class Row>
+  PE_LAMBDA void encode_row(const Row& row, int64_t b, int64_t s, bool unencoded) {
+    if (unencoded) return scale_rows(row, {kCopy, 0, g.width}, g.scale);
+    if (!fused) return encode_rows(g, row);
+    const AngleSum sum = tile.maker.at_integer(read_position<kIntegers>(g, io, b, s).whole);
+    add_rows(row, g.width, g.scale, [=](const float*, int64_t c) PE_LAMBDA { return sum(c).sin; });
   }
 
   const Geometry& g;
   const Buffers& io;
   Tile tile;
+  Mask mask;
+  float* const undropped;  // one row
   bool fused = false;
   int64_t rows_ahead = 0;
 };
 
 Status encode(const Geometry& g, const Buffers& io, int part, int parts) {
-  float* const memory = scratch(Tile::scratch_size(g));
+  float* const memory = scratch(Encoder<float>::scratch_size(g));
   if (!memory) return kNoMemory;
   return with_type(g.type, [&](auto element) {
     Encoder<decltype(element)> encoder(g, io, memory);

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "../norm.h"
+#include "../sums.h"
 
 namespace pe {
-
-struct RowSums : SumOptions, GradientRows {
-  const void* grad;
-  void* out;
-  float scale;
-};
 
 // Tokens grouped by id: row r sums order[starts[r]] up to order[starts[r + 1]].
 struct Groups {

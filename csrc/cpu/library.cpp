@@ -70,12 +70,12 @@ Status in_parallel(int64_t bytes, Work work) {
 // A stable counting sort that leaves out the skipped id. `starts` has rows + 2 entries.
 template <class Id>
 Status group_tokens(const RowSums& a, const Id* ids, int64_t* starts, int64_t* order) {
-  std::fill_n(starts, a.rows + 2, 0);
+  std::fill_n(starts, a.num_rows + 2, 0);
   for (int64_t t = 0; t < a.tokens; ++t) {
-    if (outside(ids[t], a.rows)) return kBadId;
+    if (outside(ids[t], a.num_rows)) return kBadId;
     if (ids[t] != a.skipped_id) ++starts[int64_t{ids[t]} + 2];
   }
-  for (int64_t row = 2; row < a.rows + 2; ++row) starts[row] += starts[row - 1];
+  for (int64_t row = 2; row < a.num_rows + 2; ++row) starts[row] += starts[row - 1];
   for (int64_t t = 0; t < a.tokens; ++t) {
     if (ids[t] != a.skipped_id) order[starts[int64_t{ids[t]} + 1]++] = t;
   }
@@ -138,19 +138,19 @@ PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
 
 PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
                           const SumBuffers* buffers, const Target* target) {
-  const RowSums a{*options, sizes->grad, buffers->grad, buffers->out, narrowed(buffers->scale)};
-  const std::unique_ptr<int64_t[]> memory(new (std::nothrow) int64_t[a.rows + 2 + a.tokens]);
+  const RowSums a = sums_of(*options, *sizes, *buffers);
+  const std::unique_ptr<int64_t[]> memory(new (std::nothrow) int64_t[a.num_rows + 2 + a.tokens]);
   if (!memory) return kNoMemory;
-  int64_t *starts = memory.get(), *order = starts + a.rows + 2;
+  int64_t *starts = memory.get(), *order = starts + a.num_rows + 2;
   const void* const ids = buffers->ids;
-  const Status status = a.id_type == kInt64
+  const Status status = a.g.id_type == kInt64
                             ? group_tokens(a, static_cast<const int64_t*>(ids), starts, order)
                             : group_tokens(a, static_cast<const int32_t*>(ids), starts, order);
   if (status) return status;
-  const int64_t row_bytes = a.width * element_size(a.out_type);
-  ask_for_huge_pages(a.out, a.rows * row_bytes);
+  const int64_t row_bytes = a.g.width * element_size(a.out_type);
+  ask_for_huge_pages(a.out, a.num_rows * row_bytes);
   const Kernels& kernels = kernels_up_to(target->instruction_set);
-  return in_parallel((a.rows + a.tokens) * row_bytes, [&](int part, int parts) {
+  return in_parallel((a.num_rows + a.tokens) * row_bytes, [&](int part, int parts) {
     return kernels.sum_rows(a, {starts, order}, part, parts);
   });
 }

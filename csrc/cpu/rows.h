@@ -74,8 +74,8 @@ void scale_rows(const AnyRows& rows, Run run, float scale) {
 }
 
 // `source(term, i)` gives the values to add from channel i.
-template <class T, class Source>
-void add_rows(const Rows<T>& rows, int64_t width, float scale, Source source) {
+template <class AnyRows, class Source>
+void add_rows(const AnyRows& rows, int64_t width, float scale, Source source) {
   rows.each(0, [=](auto read, auto* out, const float* term) PE_LAMBDA {
     store_each(out, width, [=](int64_t i, int n) PE_LAMBDA {
       return fma(read(i, n), splat(scale), source(term, i));
@@ -128,8 +128,8 @@ void turn_rows(const Geometry& g, const AnyRows& rows) {
   }
 }
 
-template <class T>
-void encode_rows(const Geometry& g, const Rows<T>& rows) {
+template <class AnyRows>
+void encode_rows(const Geometry& g, const AnyRows& rows) {
   if (g.kind == kNone) return scale_rows(rows, {kCopy, 0, g.width}, g.scale);
   if (g.kind == kRotary) return turn_rows(g, rows);
   const auto stored = [](const float* term, int64_t i) PE_LAMBDA { return load(term + i); };

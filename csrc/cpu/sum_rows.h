@@ -5,57 +5,97 @@
 // and no sum depends on the number of threads.
 #pragma once
 
+#include "dropout.h"
 #include "kernels.h"
-#include "simd.h"
+#include "rows.h"
 
 namespace pe {
 namespace {
 
+// One thread's working memory.
+struct Summer {
+  static int64_t pitch(const Geometry& g) { return divide_up(g.width, 16) * 16; }
+  static int64_t scratch_size(const Geometry& g) {
+    return 3 * pitch(g) + Mask::scratch_size(g) + 2 * g.slots + Terms::scratch_size(g);
+  }
+
+  Summer(const RowSums& a, float* memory)
+      : sums(memory),
+        masked(sums + pitch(a.g)),
+        turned(masked + pitch(a.g)),
+        term(turned + pitch(a.g)),
+        terms(a.g, a.io, term + 2 * a.g.slots),
+        mask(a.g, a.io, term + 2 * a.g.slots + Terms::scratch_size(a.g)) {}
+
+  // Leaves all of token t's gradient in `turned`, since a pair may straddle a share's edge.
+  template <class T>
+  void turn_back(const RowSums& a, int64_t t, const T* in, uint64_t ahead) {
+    terms.fill(batch_of(a, t), seq_of(a, t), term);
+    if (!a.io.seed) return turn_rows(a.g, Rows<T, float>{in, turned, term, 1, 0, 0, 0, ahead});
+    const auto kept = mask.of(index_of_token(a.g, a.io, t), a.g.width);
+    store_each(masked, a.g.width,
+               [=](int64_t i, int n) PE_LAMBDA { return load_ahead(in + i, n, ahead) * kept(i); });
+    turn_rows(a.g, Rows<float>{masked, turned, term, 1});
+  }
+
+  float *const sums, *const masked, *const turned, *const term;
+  Terms terms;
+  Mask mask;
+};
+
 template <class T, class Out>
 void sum_channels(const RowSums& a, Groups groups, int64_t row, int64_t first, int64_t width,
-                  float* sums) {
-  Out* const out = static_cast<Out*>(a.out) + row * a.width + first;
+                  Summer& own) {
+  Out* const out = static_cast<Out*>(a.out) + row * a.g.width + first;
   const int64_t begin = groups.starts[row], end = groups.starts[row + 1];
   if (begin == end) {
     std::memset(static_cast<void*>(out), 0, width * sizeof(Out));
     return;
   }
-  const auto gradient = [&](int64_t place) {
-    const int64_t t = groups.order[place];
-    const T* const base = static_cast<const T*>(a.grad) + first;
-    if (a.inner == a.tokens) return base + t * a.inner_stride;
-    const int64_t rest = t / a.inner;
-    return base + rest / a.middle * a.outer_stride + rest % a.middle * a.middle_stride +
-           t % a.inner * a.inner_stride;
-  };
+  const T* const grad = static_cast<const T*>(a.grad);
+  float* const sums = own.sums;
   const float scale = a.scale;
   for (int64_t place = begin; place < end; ++place) {
-    const T* const in = gradient(place);
-    const T* const next = place + 2 < groups.starts[a.rows] ? gradient(place + 2) : in;
-    const uint64_t ahead = (next - in) * sizeof(T);
+    const int64_t t = groups.order[place], at = gradient_row(a, t);
+    const bool has_next = place + 2 < groups.starts[a.num_rows];
+    const uint64_t ahead =
+        has_next ? (gradient_row(a, groups.order[place + 2]) - at) * sizeof(T) : 0;
     const bool opens = place == begin, closes = place + 1 == end;
-    for_each_vector(width, [=](int64_t i, int n) PE_LAMBDA {
-      const Floats sum = (opens ? Floats{} : load(sums + i)) + load_ahead(in + i, n, ahead);
-      closes ? store(out + i, plain_nan(sum * scale), n) : store(sums + i, sum);
-    });
+    const auto add = [=](auto value) PE_LAMBDA {
+      for_each_vector(width, [=](int64_t i, int n) PE_LAMBDA {
+        const Floats sum = (opens ? Floats{} : load(sums + i)) + value(i, n);
+        closes ? store(out + i, plain_nan(sum * scale), n) : store(sums + i, sum);
+      });
+    };
+    const FromMemory<T> read{grad + at + first, ahead};
+    if (a.g.kind == kRotary) {
+      own.turn_back(a, t, grad + at, ahead);
+      add(FromMemory<float>{own.turned + first, 0});
+    } else if (a.io.seed) {
+      const auto kept = own.mask.of(index_of_token(a.g, a.io, t) + first, width);
+      add([=](int64_t i, int n) PE_LAMBDA { return read(i, n) * kept(i); });
+    } else {
+      add(read);
+    }
   }
 }
 
 Status sum_rows(const RowSums& a, Groups groups, int part, int parts) {
-  float* const sums = scratch(a.width + kLanes);
-  if (!sums) return kNoMemory;
+  float* const memory = scratch(Summer::scratch_size(a.g));
+  if (!memory) return kNoMemory;
+  Summer own(a, memory);
   const auto cost_before = [&](int64_t row) { return groups.starts[row] + row; };
-  const int64_t total = cost_before(a.rows);
+  const int64_t total = cost_before(a.num_rows);
   const int64_t begin = total * part / parts, end = total * (part + 1) / parts;
   // The channel of `row` at which a share begins or ends, on a cache line's boundary.
   const auto channel = [&](int64_t row, int64_t cut) {
     const int64_t low = cost_before(row), high = cost_before(row + 1);
-    if (cut <= low || cut >= high) return cut <= low ? 0 : a.width;
-    return (cut - low) * a.width / (high - low) / 32 * 32;
+    if (cut <= low || cut >= high) return cut <= low ? 0 : a.g.width;
+    return (cut - low) * a.g.width / (high - low) / 32 * 32;
   };
 
   int64_t row = 0;
-  for (int64_t past = a.rows; past - row > 1;) {
+  for (int64_t past = a.num_rows; past - row > 1;) {
     const int64_t middle = (row + past) / 2;
     if (cost_before(middle) <= begin) {
       row = middle;
@@ -63,13 +103,13 @@ Status sum_rows(const RowSums& a, Groups groups, int part, int parts) {
       past = middle;
     }
   }
-  const auto sum = with_type(a.type, [&](auto in) {
+  const auto sum = with_type(a.g.type, [&](auto in) {
     return with_type(a.out_type,
                      [](auto out) { return &sum_channels<decltype(in), decltype(out)>; });
   });
-  for (; row < a.rows && cost_before(row) < end; ++row) {
+  for (; row < a.num_rows && cost_before(row) < end; ++row) {
     const int64_t first = channel(row, begin), past = channel(row, end);
-    if (first < past) sum(a, groups, row, first, past - first, sums);
+    if (first < past) sum(a, groups, row, first, past - first, own);
   }
   return kOk;
 }

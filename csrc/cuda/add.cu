@@ -4,6 +4,7 @@
 // it walks across them and generates its term once; otherwise it walks along the sequence.
 // Bytes moved per token: an id and a row in, a row out.
 
+#include "dropout.cuh"
 #include "waves.cuh"
 
 namespace pe {
@@ -113,7 +114,7 @@ struct AnyTerm : Term {
   }
 };
 
-template <class T, int V, Source kSource, class Terms, bool kAlongSeq>
+template <class T, int V, Source kSource, class Terms, bool kAlongSeq, bool kMayDrop = true>
 PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling tiling) {
   Walk<T, kSource> walk;
   if (!walk.template locate<kAlongSeq>(g, io, tiling, 0)) return;
@@ -122,6 +123,8 @@ PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling
   walk.out += channel;
 
   Terms terms(g, io, channel, walk.b, walk.s);
+  const bool drops = kMayDrop && (kSource != kEither || io.seed);
+  const uint64_t seed = drops ? *io.seed : 0;
   float term[V] = {};
   if constexpr (!kAlongSeq) terms.next(g, io, 0, term);
   PE_ROLLED for (; walk.left > 0; walk.left -= kInFlight) {
@@ -140,6 +143,10 @@ PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling
       PE_UNROLL for (int i = 0; i < V; ++i) {
         y[i] = fmaf(x[r][i], g.scale, unencoded[r] ? -0.0f : term[i]);
       }
+      if (drops) {
+        const uint64_t offset = walk.out - static_cast<T*>(io.out[0]);
+        drop<V>(g, seed, kSource == kEither ? index_at(g, io, offset) : offset, y);
+      }
       Packet<T, V>::store(walk.out, y);
     }
   }
@@ -153,12 +160,18 @@ auto general_add(const Tiling& tiling) {
   return add<T, V, kEither, AnyTerm<V>, false>;
 }
 
-template <class T, Source kSource>
+template <class T, Source kSource, bool kDrops>
 auto lean_add(const Geometry& g, const Tiling& tiling) {
   constexpr int V = kWide<T>;
-  if (!tiling.along_seq) return add<T, V, kSource, SharedTerm<V>, false>;
-  if (g.counting) return add<T, V, kSource, CountedTerm<V>, true>;
-  return add<T, V, kSource, GivenTerm<V>, true>;
+  if (!tiling.along_seq) return add<T, V, kSource, SharedTerm<V>, false, kDrops>;
+  if (g.counting) return add<T, V, kSource, CountedTerm<V>, true, kDrops>;
+  return add<T, V, kSource, GivenTerm<V>, true, kDrops>;
+}
+
+template <class T, bool kDrops>
+auto lean_add(const Geometry& g, const Tiling& tiling) {
+  if (g.id_type != kAbsent) return lean_add<T, kLookup, kDrops>(g, tiling);
+  return lean_add<T, kDirect, kDrops>(g, tiling);
 }
 
 int launch_add(const Geometry& g, const Buffers& io, const Tiling& tiling, void* stream) {
@@ -166,7 +179,7 @@ int launch_add(const Geometry& g, const Buffers& io, const Tiling& tiling, void*
     using T = decltype(element);
     auto kernel = tiling.wide ? general_add<T, kWide<T>>(tiling) : general_add<T, 1>(tiling);
     if (tiling.lean)
-      kernel = g.id_type ? lean_add<T, kLookup>(g, tiling) : lean_add<T, kDirect>(g, tiling);
+      kernel = io.seed ? lean_add<T, true>(g, tiling) : lean_add<T, false>(g, tiling);
     return launch_grid(kernel, tiling.grid, stream, g, io, tiling);
   });
 }

@@ -32,7 +32,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     const int count = !live ? 0 : x.heads - h < walk ? x.heads - h : walk;
     const NormRows<T> rows(x, b, s, h);
     float cos[V] = {}, sin[V] = {};
-    if (!kAtOnce && live && lane.turns) lane.generate(a, b, s, cos, sin);
+    if (!kAtOnce && live && lane.turns) lane.generate(a.g, a.io, b, s, cos, sin);
 
     PE_ROLLED for (int done = 0; done < (kAtOnce ? 1 : walk); done += kRows) {
       Held<T, V> held[kRows], held_grads[kRows];
@@ -43,7 +43,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
         }
       }
       // After the rows are asked for, so that the two waits overlap.
-      if (kAtOnce && live && lane.turns) lane.generate(a, b, s, cos, sin);
+      if (kAtOnce && live && lane.turns) lane.generate(a.g, a.io, b, s, cos, sin);
 
       PE_UNROLL for (int r = 0; r < kRows && done + r < walk; ++r) {
         float values[N], grads[N], weighted[N], sums[2];

@@ -1,32 +1,15 @@
-// What the kernels of norm_rotate do with a lane of one row, and how threads add up their sums.
+// What the kernels of norm_rotate share.
 #pragma once
 
 #include "norm_tiling.h"
-#include "pairs.cuh"
+#include "reduce.cuh"
+#include "row_lanes.cuh"
 
 namespace pe {
 
-// The first two move whole, aligned packets. kRagged moves elements, and takes anything.
-enum Form { kHalves, kNeighbours, kRagged };
-
-// A lane's elements of one row, as they lie in memory. Those that it does not have are zero.
-template <class T, int V>
-struct Held {
-  Packet<T, V> packets[2];
-
-  PE_METHOD void unpack(float* values) const {
-    PE_UNROLL for (int j = 0; j < 2 * V; ++j) values[j] = packets[j / V][j % V];
-  }
-};
-
 template <class T, Form kForm>
-struct NormLane : PairLane {
-  static constexpr int V = kWide<T>, N = 2 * V;
-  bool active;
-
-  PE_METHOD NormLane(const Norm& a, const NormTiling& tiling, int lane)
-      : PairLane(find_lane<V>(a.g, lane < tiling.grid.lanes ? lane : 0, tiling.pairing)),
-        active(lane < tiling.grid.lanes) {}
+struct NormLane : RowLane<T, kForm> {
+  static constexpr int V = RowLane<T, kForm>::V, N = RowLane<T, kForm>::N;
 
   // Rows loaded at once: as many as leave norm_heads registers for three blocks on a
   // multiprocessor.
@@ -35,34 +18,8 @@ struct NormLane : PairLane {
                                : kBackward      ? 2
                                                 : 8;
 
-  PE_METHOD int channel(int j) const { return (j < V ? first : second) + j % V; }
-  PE_METHOD bool has(int j) const { return kForm != kRagged || j % V < counts[j / V]; }
-
-  template <class Element>
-  PE_METHOD Held<Element, V> load(const Element* row, bool wanted = true) const {
-    Held<Element, V> held{};
-    if (!wanted) return held;
-    if constexpr (kForm != kRagged) {
-      held.packets[0].load(row + first);
-      held.packets[1].load(row + second);
-    } else {
-      constexpr int kPerWord = 4 / sizeof(Element);
-      PE_UNROLL for (int j = 0; j < N; ++j) {
-        uint32_t bits = 0;
-        if (has(j)) read<sizeof(Element)>(row + channel(j), &bits);
-        held.packets[j / V].words[j % V / kPerWord] |= bits << 16 * (j % kPerWord);
-      }
-    }
-    return held;
-  }
-
-  template <class Element>
-  PE_METHOD void store(Element* row, const float* values) const {
-    constexpr int kPiece = kForm == kRagged ? 1 : V;
-    PE_UNROLL for (int j = 0; j < N; j += kPiece) {
-      if (has(j)) Packet<Element, kPiece>::store(row + channel(j), values + j);
-    }
-  }
+  PE_METHOD NormLane(const Norm& a, const NormTiling& tiling, int lane)
+      : RowLane<T, kForm>(a.g, lane, tiling.grid.lanes) {}
 
   // With the offset added; ones where there is no weight.
   PE_METHOD void load_weights(const Norm& a, const NormSide& x, int64_t head,
@@ -70,28 +27,14 @@ struct NormLane : PairLane {
     const int64_t at = head * x.weight_stride;
     const int type = x.weight_type;
     if (type == kFloat32) {
-      load(static_cast<const float*>(x.weight) + at).unpack(weights);
+      this->load(static_cast<const float*>(x.weight) + at).unpack(weights);
     } else if (type != kAbsent) {
-      const Held<Float16, V> held = load(static_cast<const Float16*>(x.weight) + at);
+      const Held<Float16, V> held = this->load(static_cast<const Float16*>(x.weight) + at);
       if (type == kFloat16) held.unpack(weights);
       if (type == kBfloat16) reinterpreted(held).unpack(weights);
     }
     PE_UNROLL for (int j = 0; j < N; ++j) {
       weights[j] = type == kAbsent ? 1.0f : weights[j] + a.weight_offset;
-    }
-  }
-
-  PE_METHOD void generate(const Norm& a, int64_t b, int64_t s, float* cos, float* sin) const {
-    constexpr Positions kPositions = kForm == kRagged ? kDoubles : kFloats;
-    pe::generate<V, kPositions, kForm == kRagged>(a.g, a.io, b, s, *this, cos, sin);
-  }
-
-  PE_METHOD void turn(float* values, const float* cos, const float* sin) const {
-    if (!turns) return;
-    if (kForm == kRagged ? adjacent : kForm == kNeighbours) {
-      pe::turn<V, true>(values, cos, sin);
-    } else {
-      pe::turn<V, false>(values, cos, sin);
     }
   }
 
@@ -154,36 +97,6 @@ PE_INLINE float dot(const float* a, const float* b, float sum) {
 PE_INLINE float inverse_rms(const Norm& a, float squares, float share) {
   const float square = fmaf(squares, share, a.eps);
   return square < kSmallestSquare ? 0.0f : inverse_root(square);
-}
-
-// Each thread gets the sum over those of its warp whose index differs from its own only in the bits
-// from `low` up to, but not including, `high`. Both are powers of two.
-template <int N>
-PE_INLINE void sum_in_warp(float* values, int low, int high) {
-  PE_UNROLL for (int bit = 1; bit < kWarp; bit *= 2) {
-    if (bit < low || bit >= high) continue;
-    PE_UNROLL for (int j = 0; j < N; ++j) values[j] += shuffle_xor(values[j], bit);
-  }
-}
-
-// The same over the whole block, for all bits from `low`, which is at most a warp.
-template <int N>
-PE_INLINE void sum_in_block(float* values, int low) {
-  struct Sums {
-    float of[N][kThreads];
-  };
-  Sums& sums = shared<Sums>();
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  sum_in_warp<N>(values, low, kWarp);
-  sync_block();  // the last call's sums have been read
-  PE_UNROLL for (int j = 0; j < N; ++j) sums.of[j][thread] = values[j];
-  sync_block();
-  PE_UNROLL for (int j = 0; j < N; ++j) {
-    values[j] = sums.of[j][thread % kWarp];
-    PE_UNROLL for (int warp = kWarp; warp < kThreads; warp += kWarp) {
-      values[j] += sums.of[j][warp + thread % kWarp];
-    }
-  }
 }
 
 // Launches the kernel that Choice::of<T, kForm>() gives.

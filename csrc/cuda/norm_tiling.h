@@ -9,7 +9,6 @@
 
 namespace pe {
 
-constexpr int kWarp = 32;
 constexpr int kMaxTokens = 8;  // that a block of norm_tokens takes at once
 
 // A side's blocks count through (chunk, own head). A block does `rounds` rounds of its chunk.

@@ -58,7 +58,7 @@ struct Sweeps {
         sync_block();  // the last ones have been read
         if (static_cast<int>(threadIdx.y) < tokens && lane.active && lane.turns) {
           float made[N];
-          lane.generate(a, b, s + threadIdx.y, made, made + V);
+          lane.generate(a.g, a.io, b, s + threadIdx.y, made, made + V);
           angles.put(threadIdx.y, made);
         }
         sync_block();

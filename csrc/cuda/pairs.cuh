@@ -16,9 +16,9 @@ struct PairLane {
   bool turns, adjacent;
 };
 
-// A run that is copied is laid out as if it had `copy_pairing`.
+// A run that is copied is laid out as two halves.
 template <int V>
-PE_INLINE PairLane find_lane(const Geometry& g, int lane, int copy_pairing = kHalf) {
+PE_INLINE PairLane find_lane(const Geometry& g, int lane) {
   int r = 0, lanes;
   PE_ROLLED for (;; ++r) {
     lanes = (static_cast<uint32_t>(g.runs[r].width) + 2 * V - 1) / (2 * V);
@@ -29,7 +29,7 @@ PE_INLINE PairLane find_lane(const Geometry& g, int lane, int copy_pairing = kHa
   const int width = g.runs[r].width, slot = g.runs[r].slot;
   PairLane found;
   found.turns = pairing != kCopy;
-  found.adjacent = (found.turns ? pairing : copy_pairing) == kInterleaved;
+  found.adjacent = pairing == kInterleaved;
   const int apart = found.adjacent ? lanes * V : (width + 1) >> 1;
   found.first = channel + lane * V;
   found.second = found.first + apart;

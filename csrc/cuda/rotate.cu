@@ -3,6 +3,7 @@
 // A thread holds V pairs at one position, generates their cosines and sines once, and turns up to
 // kHeads heads. Bytes moved per head: a row in, a row out.
 
+#include "dropout.cuh"
 #include "pairs.cuh"
 
 namespace pe {
@@ -39,6 +40,11 @@ PE_KERNEL rotate(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Til
       turn<V, kAdjacent>(y, cos, sin);
     } else if (!kLean) {
       PE_UNROLL for (int i = 0; i < 2 * V; ++i) y[i] *= g.scale;
+    }
+    if (!kLean && io.seed) {
+      const uint64_t index = index_at(g, io, walk.out - static_cast<T*>(io.out[0]));
+      drop<V>(g, *io.seed, index, y);
+      drop<V>(g, *io.seed, index + apart, y + V);
     }
     Packet<T, V>::store(walk.out, y);
     if (has_second) Packet<T, V>::store(walk.out + apart, y + V);

@@ -2,111 +2,196 @@
 //
 // The first kernel gives every thread an equal chunk of tokens, however skewed the ids are. It
 // writes the row of each id that lies within the chunk, and a partial sum for one that crosses its
-// edge. The second writes the remaining rows: zeros, or the sum of an id's partial sums.
+// edge. The second writes the remaining rows: zeros, or the sum of an id's partial sums, which the
+// warps of a block share out.
 
-#include "lanes.cuh"
+#include "../sums.h"
+#include "dropout.cuh"
+#include "reduce.cuh"
+#include "row_lanes.cuh"
 
 namespace pe {
 
-struct RowSums : SumOptions, Chunks {
-  int64_t lanes;
-  const void *grad, *ids;
-  const int64_t *order, *starts;
-  void* out;
-  float *partials, scale;
+struct SortedSums : RowSums {
+  const int64_t *sorted_ids, *order, *starts;
+  float* partials;
+  int64_t lanes, join_blocks;
 };
 
-template <int V>
-PE_INLINE void write_row(const RowSums& a, int64_t row, int channel, float* sum) {
-  PE_UNROLL for (int i = 0; i < V; ++i) sum[i] *= a.scale;
-  store_as<V>(a.out_type, a.out, row * a.width + channel, sum);
-}
+// A lane of V adjacent channels, for rows that do not turn.
+template <class T, int V, bool kDrops>
+struct PlainRows {
+  static constexpr int N = V, kRows = kInFlight;
+  using Loaded = Packet<T, V>;
+  int channel;
 
-template <class T, int V>
-PE_KERNEL sum_chunks(PE_ARGUMENT RowSums a) {
+  PE_METHOD PlainRows(const SortedSums&) : channel(lane_index() * V) {}
+
+  PE_METHOD void load(const T* row, Loaded* loaded) const { loaded->load(row + channel); }
+
+  PE_METHOD void unpack(const SortedSums& a, const Loaded& loaded, int64_t t, float* values) const {
+    PE_UNROLL for (int i = 0; i < V; ++i) values[i] = loaded[i];
+    if constexpr (kDrops) drop<V>(a.g, *a.io.seed, index_of_token(a.g, a.io, t) + channel, values);
+  }
+
+  template <class Out>
+  PE_METHOD void store(Out* row, const float* values) const {
+    Packet<Out, V>::store(row + channel, values);
+  }
+};
+
+// A lane of pairs, which are turned back by their token's position.
+template <class T>
+struct TurnedRows : RowLane<T, kRagged> {
+  using Lane = RowLane<T, kRagged>;
+  using Loaded = Held<T, Lane::V>;
+  static constexpr int kRows = 1;
+
+  PE_METHOD TurnedRows(const SortedSums& a) : Lane(a.g, lane_index(), a.lanes) {}
+
+  PE_METHOD void load(const T* row, Loaded* loaded) const { *loaded = Lane::load(row); }
+
+  PE_METHOD void unpack(const SortedSums& a, const Loaded& loaded, int64_t t, float* values) const {
+    loaded.unpack(values);
+    if (a.io.seed) {
+      const uint64_t first = index_of_token(a.g, a.io, t);
+      PE_UNROLL for (int j = 0; j < Lane::N; ++j) {
+        drop<1>(a.g, *a.io.seed, first + this->channel(j), values + j);
+      }
+    }
+    float cos[Lane::V] = {}, sin[Lane::V] = {};
+    if (this->turns) this->generate(a.g, a.io, batch_of(a, t), seq_of(a, t), cos, sin);
+    this->turn(values, cos, sin);
+  }
+};
+
+template <class T, class Rows>
+PE_KERNEL sum_chunks(PE_ARGUMENT SortedSums a) {
+  constexpr int N = Rows::N, kRows = Rows::kRows;
   const int64_t chunk = item_index(), begin = chunk << a.shift;
   if (begin >= a.tokens || lane_index() >= a.lanes) return;
   const int64_t full = (chunk + 1) << a.shift, end = full < a.tokens ? full : a.tokens;
-  const int channel = lane_index() * V;
-  const auto key = [&](int64_t at) {
-    return outside(at, a.tokens) ? -1 : read_integer(a.ids, a.id_type, at);
-  };
-  int64_t id = key(begin);
-  bool continued = key(begin - 1) == id;
-  float sum[V] = {};
-  PE_ROLLED for (int64_t at = begin; at < end; at += kInFlight) {
-    int64_t rows[kInFlight] = {}, following[kInFlight];
-    Packet<T, V> x[kInFlight];
-    PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-      if (at + r < end) rows[r] = a.order[at + r];
+  const Rows lane(a);
+  const auto id_at = [&](int64_t at) { return outside(at, a.tokens) ? -1 : a.sorted_ids[at]; };
+  int64_t id = id_at(begin);
+  bool continued = id_at(begin - 1) == id;
+  float sum[N] = {};
+  PE_ROLLED for (int64_t at = begin; at < end; at += kRows) {
+    int64_t tokens[kRows] = {}, following[kRows];
+    typename Rows::Loaded loaded[kRows];
+    PE_UNROLL for (int r = 0; r < kRows; ++r) {
+      if (at + r < end) tokens[r] = a.order[at + r];
     }
-    PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-      x[r].load(static_cast<const T*>(a.grad) + rows[r] * a.stride + channel);
+    PE_UNROLL for (int r = 0; r < kRows; ++r) {
+      lane.load(static_cast<const T*>(a.grad) + gradient_row(a, tokens[r]), loaded + r);
     }
-    PE_UNROLL for (int r = 0; r < kInFlight; ++r) following[r] = key(at + r + 1);
-    PE_UNROLL for (int r = 0; r < kInFlight && at + r < end; ++r) {
-      PE_UNROLL for (int i = 0; i < V; ++i) sum[i] += x[r][i];
+    PE_UNROLL for (int r = 0; r < kRows; ++r) following[r] = id_at(at + r + 1);
+    PE_UNROLL for (int r = 0; r < kRows && at + r < end; ++r) {
+      float values[N];
+      lane.unpack(a, loaded[r], tokens[r], values);
+      PE_UNROLL for (int i = 0; i < N; ++i) sum[i] += values[i];
       if (following[r] == id && at + r + 1 < end) continue;
       if (continued || following[r] == id) {
-        Packet<float, V>::store(a.partials + (2 * chunk + !continued) * a.width + channel, sum);
-      } else if (!outside(id, a.rows) && id != a.skipped_id) {
-        write_row<V>(a, id, channel, sum);
+        lane.store(a.partials + (2 * chunk + !continued) * a.g.width, sum);
+      } else if (!outside(id, a.num_rows) && id != a.skipped_id) {
+        PE_UNROLL for (int i = 0; i < N; ++i) sum[i] *= a.scale;
+        const int64_t row = id * a.g.width;
+        if (a.out_type == kFloat32) lane.store(static_cast<float*>(a.out) + row, sum);
+        if (a.out_type == kBfloat16) lane.store(static_cast<BFloat16*>(a.out) + row, sum);
+        if (a.out_type == kFloat16) lane.store(static_cast<Float16*>(a.out) + row, sum);
       }
-      PE_UNROLL for (int i = 0; i < V; ++i) sum[i] = 0;
+      PE_UNROLL for (int i = 0; i < N; ++i) sum[i] = 0;
       id = following[r];
       continued = false;
     }
   }
 }
 
+// A block for a warp's width of channels of the id that `chunk` leaves open, if it starts there.
 template <int V>
-PE_KERNEL finish_rows(PE_ARGUMENT RowSums a) {
-  const int64_t row = item_index();
-  if (row >= a.rows || lane_index() >= a.lanes) return;
-  const int channel = lane_index() * V;
-  const int64_t begin = a.starts[row], end = a.starts[row + 1];
-  const int first = begin >> a.shift, last = (end - 1) >> a.shift;
+PE_INLINE void join_partials(const SortedSums& a, int chunk, int channel) {
+  constexpr int kLoads = 8, kWarps = kThreads / kWarp;
+  const int64_t past = int64_t{chunk + 1} << a.shift, id = a.sorted_ids[past - 1];
+  if (a.sorted_ids[past] != id || outside(id, a.num_rows) || id == a.skipped_id) return;
+  if (a.starts[id] >> a.shift != chunk) return;
+  const int last = (a.starts[id + 1] - 1) >> a.shift;
+  const bool inside = channel < a.g.width;
   float sum[V] = {};
-  if (begin == end || row == a.skipped_id) {
-    store_as<V>(a.out_type, a.out, row * a.width + channel, sum);
-  } else if (first < last) {
-    load_floats<float, V>(a.partials, (2 * first + 1) * a.width + channel, sum);
-    PE_ROLLED for (int chunk = first + 1; chunk <= last; chunk += kInFlight) {
-      Packet<float, V> x[kInFlight];
-      PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-        if (chunk + r <= last) x[r].load(a.partials + 2 * (chunk + r) * a.width + channel);
-      }
-      PE_UNROLL for (int r = 0; r < kInFlight && chunk + r <= last; ++r) {
-        PE_UNROLL for (int i = 0; i < V; ++i) sum[i] += x[r][i];
-      }
+  PE_ROLLED for (int from = chunk + threadIdx.y; from <= last; from += kLoads * kWarps) {
+    Packet<float, V> parts[kLoads] = {};
+    PE_UNROLL for (int r = 0, n = from; r < kLoads; ++r, n += kWarps) {
+      const int64_t row = 2 * n + (n == chunk);
+      if (inside && n <= last) parts[r].load(a.partials + row * a.g.width + channel);
     }
-    write_row<V>(a, row, channel, sum);
+    PE_UNROLL for (int r = 0; r < kLoads; ++r) {
+      PE_UNROLL for (int i = 0; i < V; ++i) sum[i] += parts[r][i];
+    }
+  }
+  sum_in_block<V>(sum, kWarp);
+  PE_UNROLL for (int i = 0; i < V; ++i) sum[i] *= a.scale;
+  if (inside && threadIdx.y == 0) store_as<V>(a.out_type, a.out, id * a.g.width + channel, sum);
+}
+
+// A warp for a row, which it clears if no token adds to it.
+template <int V>
+PE_INLINE void clear_row(const SortedSums& a, int64_t row) {
+  if (row >= a.num_rows) return;
+  const int64_t begin = a.starts[row], end = a.starts[row + 1];
+  if (begin == end || row == a.skipped_id) {
+    const float zeros[V] = {};
+    for (int channel = threadIdx.x * V; channel < a.g.width; channel += kWarp * V) {
+      store_as<V>(a.out_type, a.out, row * a.g.width + channel, zeros);
+    }
   }
   // A bad id sorts before the first row or after the last.
-  const bool stray = (row == 0 && begin != 0) || (row + 1 == a.rows && end != a.tokens);
+  const bool stray = (row == 0 && begin != 0) || (row + 1 == a.num_rows && end != a.tokens);
   PE_REQUIRE(!stray, kBadId, "ids must be rows of the weight");
 }
 
-PE_EXPORT int pe_sum_sorted_rows(const SumOptions* options, const SortedSizes* sizes,
-                                 const SortedBuffers* buffers, const Target* target) {
-  RowSums a{*options, sizes->chunks};
-  a.grad = buffers->grad;
-  a.ids = buffers->ids;
+// The blocks that join come first, so that a long sum overlaps the clearing.
+template <int V, int kCleared>
+PE_KERNEL finish_rows(PE_ARGUMENT SortedSums a) {
+  if (blockIdx.x >= a.join_blocks) return clear_row<kCleared>(a, item_index(a.join_blocks));
+  const uint32_t edges = a.chunks - 1;
+  join_partials<V>(a, blockIdx.x % edges, (blockIdx.x / edges * kWarp + threadIdx.x) * V);
+}
+
+static int launch_chunks(SortedSums a, void* stream) {
+  return with_type(a.g.type, [&](auto element) {
+    using T = decltype(element);
+    constexpr int V = kWide<T>;
+    const int64_t stride_bits = a.outer_stride | a.middle_stride | a.inner_stride | a.g.width;
+    auto kernel =
+        a.io.seed ? sum_chunks<T, PlainRows<T, 1, true>> : sum_chunks<T, PlainRows<T, 1, false>>;
+    a.lanes = a.g.width;
+    if (a.g.kind == kRotary) {
+      kernel = sum_chunks<T, TurnedRows<T>>;
+      a.lanes = lanes_of_runs(a.g, V);
+    } else if (is_aligned(a.grad) && stride_bits % V == 0) {
+      kernel =
+          a.io.seed ? sum_chunks<T, PlainRows<T, V, true>> : sum_chunks<T, PlainRows<T, V, false>>;
+      a.lanes = a.g.width / V;
+    }
+    return launch_grid(kernel, grid_for(a.lanes, a.chunks), stream, a);
+  });
+}
+
+PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
+                          const SumBuffers* buffers, const Target* target) {
+  SortedSums a{sums_of(*options, *sizes, *buffers)};
+  a.sorted_ids = static_cast<const int64_t*>(buffers->sorted_ids);
   a.order = static_cast<const int64_t*>(buffers->order);
   a.starts = static_cast<const int64_t*>(buffers->starts);
-  a.out = buffers->out;
   a.partials = static_cast<float*>(buffers->partials);
-  a.scale = buffers->scale;
-  return with_type(a.type, [&](auto element) {
-    using T = decltype(element);
-    const bool wide = is_aligned(a.grad) && (a.stride | a.width) % kWide<T> == 0;
-    a.lanes = wide ? a.width / kWide<T> : a.width;
-    const Grid chunks = grid_for(a.lanes, divide_up(a.tokens, int64_t{1} << a.shift));
-    const auto first = wide ? sum_chunks<T, kWide<T>> : sum_chunks<T, 1>;
-    if (const int status = launch_grid(first, chunks, target->stream, a)) return status;
-    const auto second = wide ? finish_rows<kWide<T>> : finish_rows<1>;
-    return launch_grid(second, grid_for(a.lanes, a.rows), target->stream, a);
-  });
+  if (const int status = launch_chunks(a, target->stream)) return status;
+
+  const bool wide = a.g.width % (16 / element_size(a.out_type)) == 0;
+  auto kernel = a.out_type == kFloat32 ? finish_rows<4, 4> : finish_rows<4, 8>;
+  if (!wide) kernel = finish_rows<1, 1>;
+  Grid grid{0, 1, kWarp, kThreads / kWarp};
+  a.join_blocks = (a.chunks - 1) * divide_up(a.g.width, wide ? 4 * kWarp : kWarp);
+  grid.blocks_x = a.join_blocks + divide_up(a.num_rows, grid.threads_y);
+  return launch_grid(kernel, grid, target->stream, a);
 }
 
 }  // namespace pe

@@ -11,6 +11,7 @@ namespace pe {
 
 // Tuned on an H100. Longer walks save instructions but lose bandwidth.
 constexpr int kThreads = 128;  // as in PE_KERNEL
+constexpr int kWarp = 32;
 constexpr int kMaxWalk = 8;
 
 struct Grid {
@@ -120,7 +121,7 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
                 has_wide_runs(g, packet, &tiling.pairing);
   // Walking across the rows that share a position pays only if there are a few.
   tiling.along_seq = g.kind != kRotary && g.operands[0].heads < least(4, g.length);
-  tiling.lean = tiling.wide && is_usual(g, tiling.along_seq);
+  tiling.lean = tiling.wide && !io.token_numbers && is_usual(g, tiling.along_seq);
 
   const int64_t per_lane = tiling.wide ? packet : 1;
   const int64_t lanes = g.run_count ? lanes_of_runs(g, per_lane) : g.width / per_lane;

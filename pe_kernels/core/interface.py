@@ -23,6 +23,8 @@ from typing import Annotated, Any, NamedTuple
 
 MAX_RUNS = 16
 MAX_AXES = 16
+MAX_TILES = 16  # of ids that a GPU groups by its own kernels
+MAX_TILE = 4096
 
 # In a struct of buffers, inputs and numbers are the call's fields of the same names. Constants are
 # filled in order. A tensor that the call does not have is null.
@@ -153,8 +155,16 @@ class LookupSizes(NamedTuple):
     table_stride: int = 0
 
 
+class DropoutOptions(NamedTuple):
+    """With a seed, an element whose 16 random bits are below the threshold is dropped."""
+
+    threshold: int
+    factor: float  # of one that is kept
+
+
 class EncodeOptions(NamedTuple):
     rows: RowOptions
+    dropout: DropoutOptions
     id_type: int
     table_type: int
     ramp_length: float  # of a normalized encoding
@@ -174,6 +184,8 @@ class EncodeBuffers(NamedTuple):
     table: Input
     positions: Input
     offsets: Input
+    seed: Input
+    token_numbers: Input  # in the output's memory order; without them a token's is its place there
     out: Output
     k_out: Output
     waves: Constant
@@ -182,11 +194,11 @@ class EncodeBuffers(NamedTuple):
 
 
 class SumOptions(NamedTuple):
-    type: int
+    rows: RowOptions  # of the gradient, which is masked and then turned back
+    dropout: DropoutOptions
     out_type: int
     id_type: int
-    width: int
-    rows: int
+    num_rows: int
     skipped_id: int
 
 
@@ -201,37 +213,70 @@ class GradientRows(NamedTuple):
     inner_stride: int
 
 
-class SumSizes(NamedTuple):
-    grad: GradientRows
+class TokenPlaces(NamedTuple):
+    """Token t has the position at (t / batch_step % batch, t / seq_step % length)."""
 
-
-class SumBuffers(NamedTuple):
-    grad: Input
-    ids: Input  # contiguous
-    out: Output
-    scale: float
+    batch: int = 1
+    batch_step: int = 1
+    seq_step: int = 1
 
 
 class Chunks(NamedTuple):
-    """Tokens sorted by id, in chunks of ``2 ** shift``."""
+    """A GPU sums the tokens, sorted by id, in chunks of ``2 ** shift``."""
 
-    tokens: int
-    shift: int
-    stride: int  # the gradient of place i is the row at order[i] * stride
+    shift: int = 0
+    chunks: int = 0
 
 
-class SortedSizes(NamedTuple):
+class SumSizes(NamedTuple):
+    grad: GradientRows
+    tokens: TokenSizes
+    places: TokenPlaces
     chunks: Chunks
 
 
-class SortedBuffers(NamedTuple):
+class SumBuffers(NamedTuple):
+    """A GPU's kernel reads the ids only as ``group_ids`` leaves them."""
+
     grad: Input
-    ids: Input  # sorted
-    order: Input
-    starts: Input  # row r sums places starts[r] up to starts[r + 1]
+    ids: Input  # contiguous
+    positions: Input
+    offsets: Input
+    seed: Input
+    token_numbers: Input  # contiguous
     out: Output
+    sorted_ids: Output
+    order: Output
+    starts: Output
     partials: Output  # two rows a chunk: for the id that it continues, and the one it leaves open
+    waves: Constant
+    offset: int
     scale: float
+
+
+class GroupOptions(NamedTuple):
+    id_type: int
+    num_rows: int
+
+
+class Tiles(NamedTuple):
+    tokens: int
+    tile: int  # a power of two
+    tiles: int
+
+
+class GroupSizes(NamedTuple):
+    ids: Tiles
+
+
+class GroupBuffers(NamedTuple):
+    """``Groups`` in ``ops/grouping.py`` explains the outputs."""
+
+    ids: Input
+    sorted_ids: Output
+    order: Output
+    starts: Output
+    keys: Output  # scratch: each tile sorted, and filled up with keys above all others
 
 
 class NormOptions(NamedTuple):
@@ -315,7 +360,7 @@ class Kernel(NamedTuple):
 
 ENCODE = Kernel("encode", EncodeOptions, EncodeSizes, EncodeBuffers)
 SUM_ROWS = Kernel("sum_rows", SumOptions, SumSizes, SumBuffers)
-SUM_SORTED_ROWS = Kernel("sum_sorted_rows", SumOptions, SortedSizes, SortedBuffers)
+GROUP_IDS = Kernel("group_ids", GroupOptions, GroupSizes, GroupBuffers)
 NORM_ROTATE = Kernel("norm_rotate", NormOptions, NormSizes, NormBuffers)
 NORM_ROTATE_BACKWARD = Kernel("norm_rotate_backward", NormOptions, NormSizes, NormGradientBuffers)
 

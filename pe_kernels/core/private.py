@@ -73,6 +73,13 @@ def may_be_transformed(x: Tensor) -> bool:
     return bool(_transforms() if _transforms else torch.func.debug_unwrap(x) is not x)
 
 
+def is_free_to_read(x: Tensor) -> bool:
+    """Whether its values are here, and reading them neither waits for a GPU nor breaks a trace."""
+    if torch.compiler.is_compiling() or may_be_transformed(x):
+        return False
+    return type(x) is Tensor and x.is_cpu
+
+
 def _exclude_autograd() -> Any:
     keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
     for key in (torch.DispatchKey.AutogradOther, torch.DispatchKey.AutogradNestedTensor):

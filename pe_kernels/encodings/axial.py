@@ -11,7 +11,6 @@ from pe_kernels.core.spec import Spec
 from pe_kernels.encodings.base import Periodic
 from pe_kernels.encodings.rotary import Rotary, rotate
 from pe_kernels.encodings.sinusoidal import Sinusoidal
-from pe_kernels.ops.encode import encode
 
 
 class Axial(Periodic):
@@ -60,16 +59,18 @@ class Axial(Periodic):
         offset: int | Tensor = 0,
         seq_dim: int | None = None,
         scale: float | None = None,
+        dropout: float = 0.0,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """As ``Sinusoidal.forward``, with ``scale``, or as ``Rotary.forward``, with ``k``."""
+        """As ``Sinusoidal.forward``, or as ``Rotary.forward``, with the arguments of that one."""
         if self._rotates:
             if scale is not None:
                 raise TypeError(f"scale is for an Axial of Sinusoidal, got {scale} for Rotary")
+            if checks.probability("dropout", dropout):
+                raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
             return rotate(self._text, x, k, positions, offset, seq_dim)
         if k is not None:
             raise TypeError("k is for an Axial of Rotary, got one for Sinusoidal")
-        x, scale = checks.tensor("x", x), 1.0 if scale is None else scale
-        return encode(x, None, None, None, self._text, positions, offset, seq_dim, scale)[0]
+        return self._add_to(x, positions, offset, seq_dim, 1.0 if scale is None else scale, dropout)
 
     def table(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding alone, ``(*positions.shape[:-1], dim)``."""

@@ -1,5 +1,7 @@
 """What the encodings share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +22,17 @@ class Encoding(nn.Module):
     def _learned_rows(self) -> Tensor | None:
         return None
 
+    def _add_to(
+        self, x: Any, positions: Any, offset: Any, seq_dim: Any, scale: Any, dropout: Any
+    ) -> Tensor:
+        if not self.training:
+            checks.probability("dropout", dropout)
+            dropout = 0.0
+        x, rows = checks.tensor("x", x), self._learned_rows()
+        return encode(
+            x, None, None, rows, self._text, positions, offset, seq_dim, scale, dropout=dropout
+        )[0]
+
 
 class Additive(Encoding):
     """An encoding that is added to its input."""
@@ -32,6 +45,7 @@ class Additive(Encoding):
         offset: int | Tensor = 0,
         seq_dim: int | None = None,
         scale: float = 1.0,
+        dropout: float = 0.0,
     ) -> Tensor:
         """Return ``scale * x + encoding``, rounded once.
 
@@ -42,9 +56,9 @@ class Additive(Encoding):
             offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
             seq_dim: The sequence dim. None is -2, and is refused for four or more dims.
             scale: Multiplies ``x``, not the encoding.
+            dropout: In training mode, the probability that an element of the result is dropped.
         """
-        x, rows = checks.tensor("x", x), self._learned_rows()
-        return encode(x, None, None, rows, self._text, positions, offset, seq_dim, scale)[0]
+        return self._add_to(x, positions, offset, seq_dim, scale, dropout)
 
 
 class Periodic(Encoding):

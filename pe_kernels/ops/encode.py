@@ -1,7 +1,7 @@
-"""``encode``: read rows, scale them, and add to them or rotate them by position.
+"""``encode``: read rows, scale them, add to them or rotate them by position, and drop some out.
 
-It is linear in its rows. Their gradient is a scaling or the opposite rotation, and then
-``sum_rows`` if they were looked up, so derivatives of any order run on the kernels.
+It is linear in its rows. Their gradient is ``sum_rows`` if they were looked up, and otherwise a
+scaling or the opposite rotation, so derivatives of any order run on the kernels.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,11 +16,12 @@ from pe_kernels.backends.binding import Binding
 from pe_kernels.core import checks, interface, layouts, private
 from pe_kernels.core.interface import EncodeOptions, EncodeSizes, LookupSizes, Status
 from pe_kernels.core.layouts import Layout
-from pe_kernels.core.spec import NONE, Spec, parse
+from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops import formulas, geometry
 from pe_kernels.ops.define import define
+from pe_kernels.ops.dropout import Dropout, draw_seed
 from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
-from pe_kernels.ops.sum_rows import SumRows, sum_rows
+from pe_kernels.ops.sum_rows import SumRows, sparse_sums, sum_rows, sum_rows_except
 from pe_kernels.ops.tokens import Tokens, check_indices, check_seq_dim, from_user
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class Encode(NamedTuple):
     sparse: bool = False
     inverse: bool = False  # rotate by the negated angle
     backend: str | None = None
+    dropout: float = 0.0
+    seed: Tensor | None = None
+    token_numbers: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -63,15 +67,12 @@ class Encode(NamedTuple):
         return self.padding_idx % self.weight.shape[0]
 
     def tokens(self) -> Tokens:
-        if self.ids is None:
-            shape = tuple(self.x.shape)[:-1]
-            rank = len(shape) + 1
-        else:
-            shape = tuple(self.ids.shape)
-            rank = len(shape) or 1
-        seq = len(shape) - 1 if self.seq_dim is None else self.seq_dim % rank
-        axes = parse(self.encoding).num_axes
-        return Tokens(shape, seq, self.positions, self.offsets, self.offset, axes)
+        spec = parse(self.encoding)
+        if self.ids is not None:
+            return Tokens.of_ids(self.ids, self, spec)
+        shape = tuple(self.x.shape)
+        seq = len(shape) - 2 if self.seq_dim is None else self.seq_dim % len(shape)
+        return Tokens(shape[:-1], seq, self.positions, self.offsets, self.offset, spec.num_axes)
 
 
 def encode(
@@ -87,6 +88,7 @@ def encode(
     padding_idx: Any = None,
     encode_padding: bool = True,
     sparse: bool = False,
+    dropout: Any = 0.0,
 ) -> list[Tensor]:
     """What the public functions call: gives a user's arguments the op's types, and runs it."""
     offsets, offset, seq_dim = from_user(positions, offset, seq_dim)
@@ -94,17 +96,21 @@ def encode(
         scale = checks.real("scale", scale)
     if padding_idx is not None:
         padding_idx = checks.integer("padding_idx", padding_idx)
+    seed = None
+    if type(dropout) is not float or dropout:
+        dropout = checks.probability("dropout", dropout)
+        seed = draw_seed(x.device) if dropout else None
     fields = (
         x, k, ids, table, positions, offsets, offset, encoding, seq_dim, scale,
-        padding_idx, encode_padding, sparse, False, state.choice,
+        padding_idx, encode_padding, sparse, False, state.choice, dropout, seed, None,
     )  # fmt: skip
     call = tuple.__new__(Encode, fields)  # twice as quick as Encode(*fields)
     return _OP.route(call)
 
 
 def look_up(weight: Tensor, ids: Tensor, backend: str | None, **options: Any) -> Tensor:
-    """With no encoding."""
-    call = Encode(weight, None, ids, None, None, None, 0, NONE, backend=backend, **options)
+    """With no encoding, unless ``options`` give one."""
+    call = Encode(weight, None, ids, None, None, None, 0, NONE, backend=backend)._replace(**options)
     (rows,) = _OP.route(call)
     return rows
 
@@ -138,7 +144,10 @@ def _check(call: Encode) -> None:
             raise ValueError("inverse must be False, except to rotate without ids, got True")
         if call.k is not None:
             raise ValueError("k must be None, except to rotate without ids, got a tensor")
+    elif call.seed is not None:
+        raise ValueError("seed must be None to rotate without ids, got a tensor")
     check_indices(call.positions, call.offsets, spec, device)
+    Dropout.of(call).check(device)
     if call.k is not None:
         checks.operand("k", call.k, (call.x.dtype,), device)
 
@@ -152,6 +161,8 @@ def _lay_out(call: Encode) -> list[Layout]:
             f"the learned table must have at least one row and the input's {x.shape[-1]} "
             f"channels, got shape {tuple(table.shape)}"
         )
+    if call.token_numbers is not None:
+        Dropout.of(call).check_sizes(call.tokens().shape)
     if k is not None or call.positions is not None or call.offsets is not None:
         tokens = call.tokens()
         tokens.check_sizes(per_token=ids is not None)
@@ -192,12 +203,12 @@ def _formula(call: Encode, fetch: Fetch) -> list[Tensor]:
     else:
         encoded = formulas.rotate(rows, tokens, spec, fetch, call.inverse)
 
-    if call.ids is None:
-        pairs = zip(call.inputs, encoded, strict=True)
-        return [layouts.in_order_of(x, y.to(x.dtype)) for x, y in pairs]
-    if call.unencoded_id is not None:
+    if call.ids is not None and call.unencoded_id is not None:
         encoded = [torch.where((call.ids == call.unencoded_id).unsqueeze(-1), rows[0], encoded[0])]
-    return [encoded[0].to(call.weight.dtype).contiguous()]
+    encoded = [Dropout.of(call).apply(y).to(call.x.dtype) for y in encoded]
+    if call.ids is not None:
+        return [encoded[0].contiguous()]
+    return list(map(layouts.in_order_of, call.inputs, encoded))
 
 
 def _rows_of(
@@ -223,10 +234,12 @@ def _rows_of(
 
 def _save(ctx: Any, call: Encode, outputs: list[Tensor]) -> None:
     # An offset that backward never reads may be advanced in place before it.
-    placed = "table" in ctx.wanted or parse(call.encoding).kind == "rotary"
-    ctx.save_for_backward(call.ids, *((call.positions, call.offsets) if placed else (None, None)))
+    spec = parse(call.encoding)
+    ctx.rotates, ctx.axes = spec.kind == "rotary", spec.num_axes
+    place = (call.positions, call.offsets) if ctx.rotates or "table" in ctx.wanted else (None, None)
+    ctx.save_for_backward(call.ids, *place, call.seed, call.token_numbers)
     ctx.seq, ctx.offset, ctx.encoding = call.tokens().seq, call.offset, call.encoding
-    ctx.scale, ctx.inverse = call.scale, call.inverse
+    ctx.scale, ctx.inverse, ctx.dropout = call.scale, call.inverse, call.dropout
     ctx.unencoded_id = call.unencoded_id
     if call.ids is not None:
         ctx.rows, ctx.padding_idx, ctx.sparse = call.weight.shape[0], call.padding_idx, call.sparse
@@ -237,53 +250,33 @@ def _save(ctx: Any, call: Encode, outputs: list[Tensor]) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> dict[str, Tensor]:
-    ids, positions, offsets = ctx.saved_tensors
-    spec = parse(ctx.encoding)
+    ids, positions, offsets, seed, token_numbers = ctx.saved_tensors
     given = {name: each for name, each in (("x", grad), ("k", k_grad)) if each is not None}
-    grad, *_ = given.values()
-    tokens = Tokens(grad.shape[:-1], ctx.seq, positions, offsets, ctx.offset, spec.num_axes)
-    if spec.kind == "rotary" and ids is None:
-        return dict(zip(given, _turn_back(ctx, tokens, *given.values()), strict=True))
+    grad, *rest = given.values()
+    tokens = Tokens(grad.shape[:-1], ctx.seq, positions, offsets, ctx.offset, ctx.axes)
+    shared = {"backend": ctx.backend, **Dropout(ctx.dropout, seed, token_numbers)._asdict()}
     found = {}
     if "table" in ctx.wanted:
-        found["table"] = _table_gradient(ctx, grad, ids, tokens)
-    if "x" in ctx.wanted and ids is not None:
-        found["x"] = _weight_gradient(ctx, grad, ids, tokens, spec)
-    elif "x" in ctx.wanted:
+        index = tokens.integers(grad.device).expand(tokens.shape)
+        call = SumRows(grad, index, ctx.table_rows, ctx.table_dtype, **shared)
+        unencoded = None if ctx.unencoded_id is None else ids == ctx.unencoded_id
+        found["table"] = sum_rows_except(call, unencoded)
+    shared["scale"] = ctx.scale
+    if ids is None and ctx.rotates:
+        shared |= {"encoding": ctx.encoding, "inverse": not ctx.inverse, **tokens.as_arguments()}
+        turned = _OP.route(Encode(grad, rest[0] if rest else None, None, None, **shared))
+        return dict(zip(given, turned, strict=True))
+    if "x" not in ctx.wanted:
+        return found
+    if ids is not None:
+        shared |= {"rotation": ctx.encoding, **tokens.as_arguments()} if ctx.rotates else {}
+        call = SumRows(grad, ids, ctx.rows, grad.dtype, padding_idx=ctx.padding_idx, **shared)
+        found["x"] = sparse_sums(call) if ctx.sparse else sum_rows(call)
+    elif seed is not None:
+        (found["x"],) = _OP.route(Encode(grad, None, None, None, None, None, 0, NONE, -2, **shared))
+    else:
         found["x"] = grad if ctx.scale == 1 else grad * ctx.scale
     return found
-
-
-def _turn_back(ctx: Any, tokens: Tokens, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
-    options = {"scale": ctx.scale, "inverse": not ctx.inverse, "backend": ctx.backend}
-    place = tokens.as_arguments()
-    return _OP.route(Encode(x, k, None, None, encoding=ctx.encoding, **place, **options))
-
-
-def _weight_gradient(ctx: Any, grad: Tensor, ids: Tensor, tokens: Tokens, spec: Spec) -> Tensor:
-    scale = ctx.scale
-    if spec.kind == "rotary":
-        rows = grad
-        if ids.dim() > 2 and tokens.positions is not None:  # only a lookup takes one for each id
-            tokens, rows = tokens.one_by_one(grad.device), grad.reshape(-1, 1, grad.shape[-1])
-        (rows,) = _turn_back(ctx, tokens, rows)
-        grad, scale = rows.view(grad.shape), 1.0
-    call = SumRows(grad, ids, ctx.rows, grad.dtype, scale, ctx.padding_idx, ctx.backend)
-    if ctx.sparse:
-        return torch.ops.aten.embedding_backward(  # type: ignore[no-any-return]
-            grad * scale, ids, ctx.rows, call.skipped_id, False, True
-        )
-    return sum_rows(call)
-
-
-def _table_gradient(ctx: Any, grad: Tensor, ids: Tensor, tokens: Tokens) -> Tensor:
-    index, rows = tokens.integers(grad.device).expand(tokens.shape), ctx.table_rows
-    call = SumRows(grad, index, rows, ctx.table_dtype, backend=ctx.backend)
-    if ctx.unencoded_id is None:
-        return sum_rows(call)
-    # Tokens without a position go to one more row, which is dropped.
-    index = index.masked_fill(ids == ctx.unencoded_id, rows)
-    return sum_rows(call._replace(ids=index, num_rows=rows + 1, padding_idx=rows))[:rows]
 
 
 # The kernel
@@ -295,6 +288,7 @@ def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
     spec, device = parse(call.encoding), call.x.device
     options = EncodeOptions(
         rows=geometry.row_options(spec, call.x, call.positions, call.offsets, call.inverse),
+        dropout=Dropout.of(call).options(),
         id_type=geometry.type_of(call.ids),
         table_type=geometry.type_of(call.table),
         ramp_length=spec.length or 1.0,
@@ -304,6 +298,8 @@ def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
     launcher = backend.launcher(binding, options, device)
 
     def fit(call: Encode, wanted: list[Layout]) -> Launch:
+        if call.seed is not None and not _is_numbered_in_order(call, wanted[0]):
+            return _OP.instead(_numbered_in_order)
         if (sizes := _sizes(call, wanted)) is None:
             if not all(map(geometry.has_dense_channels, (call.x, call.k, call.table))):
                 return _OP.instead(_readable)
@@ -353,13 +349,35 @@ def _readable(call: Encode) -> Encode:
     )
 
 
+def _order(call: Encode) -> list[int]:
+    """The dims of the tokens, from the output's outermost."""
+    return list(layouts.memory_order(call.x) if call.ids is None else range(call.ids.dim()))
+
+
+def _is_numbered_in_order(call: Encode, layout: Layout) -> bool:
+    """Kernels find a token's number by its place in the output's memory."""
+    order, (shape, _, _) = _order(call), layout
+    if call.token_numbers is not None:
+        return call.token_numbers.permute(order).is_contiguous()
+    moved = [dim for dim in order if shape[dim] != 1]
+    return moved == sorted(moved)
+
+
+def _numbered_in_order(call: Encode) -> Encode:
+    order, numbers = _order(call), Dropout.of(call).numbers(call.tokens().shape, call.x.device)
+    back = [order.index(dim) for dim in range(len(order))]
+    return call._replace(token_numbers=numbers.permute(order).contiguous().permute(back))
+
+
 def _one_by_one(call: Encode) -> Encode:
     """The same tokens, in the output's order, as a batch of one-token sequences."""
+    order = _order(call)
     if call.ids is None:
-        order = layouts.memory_order(call.x)
         flat = call._replace(x=call.x.permute(*order, -1).reshape(-1, 1, call.x.shape[-1]))
     else:
-        order, flat = None, call._replace(ids=call.ids.reshape(-1, 1))
+        flat = call._replace(ids=call.ids.reshape(-1, 1))
+    if call.token_numbers is not None:
+        flat = flat._replace(token_numbers=call.token_numbers.permute(order).reshape(-1, 1))
     if parse(call.encoding).kind == "none":
         return flat._replace(offsets=None, seq_dim=1)
     return flat._replace(**call.tokens().one_by_one(call.x.device, order).as_arguments())
@@ -392,6 +410,9 @@ def _shard(call: Encode, mesh: "Mesh") -> list[Tensor]:
     else:
         table = None if call.table is None else mesh.local(call.table, split, ())
         local = call._replace(table=table, **mesh.localize(tokens, split))
+        if call.seed is not None:
+            numbers = mesh.token_numbers(tokens, split, call.seed.device)
+            local = local._replace(seed=mesh.of_first_rank(call.seed), token_numbers=numbers)
         if call.ids is None:
             x, *k = (mesh.local(each, split, range(each.dim())) for each in call.inputs)
             outputs = _OP.route(local._replace(x=x, k=k[0] if k else None))
@@ -415,7 +436,8 @@ def _embed_shard(
     (encoded,) = _OP.route(local._replace(x=weight, ids=order, padding_idx=None))
     if call.unencoded_id is None:
         return [encoded]
-    return [torch.where((ids == call.unencoded_id).unsqueeze(-1), rows * call.scale, encoded)]
+    plain = look_up(weight, order, call.backend, scale=call.scale, **Dropout.of(local)._asdict())
+    return [torch.where((ids == call.unencoded_id).unsqueeze(-1), plain, encoded)]
 
 
 def _look_up_shards(call: Encode, ids: Tensor, mesh: "Mesh", split: "Split") -> Tensor:
@@ -459,7 +481,8 @@ _OP = define(
         schema="encode(Tensor x, Tensor? k, Tensor? ids, Tensor? table, Tensor? positions, "
         "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, float scale=1.0, "
         "int? padding_idx=None, bool encode_padding=True, bool sparse=False, bool inverse=False, "
-        "str? backend=None) -> Tensor[]",
+        "str? backend=None, float dropout=0.0, Tensor? seed=None, Tensor? token_numbers=None) "
+        "-> Tensor[]",
         arguments=Encode,
         unplanned=("offset", "scale"),
         check=_check,

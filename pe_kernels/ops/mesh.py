@@ -82,6 +82,20 @@ class Mesh:
                 offset = angles.signed(offset, 64)  # as the sum wraps on one process
         return {"positions": positions, "offsets": offsets, "offset": offset}
 
+    def token_numbers(self, tokens: Tokens, split: Split, device: torch.device) -> Tensor:
+        """Of this rank's tokens among all, in row-major order."""
+        numbers = torch.zeros((), dtype=torch.int64, device=device)
+        for dim, size in enumerate(tokens.shape):
+            start, length = self.span(size, split, dim)
+            numbers = numbers.unsqueeze(-1) * size + torch.arange(length, device=device) + start
+        return numbers
+
+    def of_first_rank(self, number: Tensor) -> Tensor:
+        """A broadcast, written as a sum to which the others add zero, since that can be traced."""
+        is_first = not any(self._mesh.get_coordinate() or ())
+        parts = [Partial()] * self._mesh.ndim
+        return DTensor.from_local(number * int(is_first), self._mesh, parts).full_tensor()
+
     def span(self, size: int, split: Split, dim: int) -> tuple[int, int]:
         """Where this rank's part of a dim starts, and its length, as ``torch.chunk`` cuts it."""
         start = 0

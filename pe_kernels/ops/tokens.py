@@ -19,6 +19,12 @@ class Tokens(NamedTuple):
     offset: int
     axes: int | None  # the size of the positions' last dim, if that is one of axes
 
+    @staticmethod
+    def of_ids(ids: Tensor, call: Any, spec: Spec) -> "Tokens":
+        shape = tuple(ids.shape)
+        seq = len(shape) - 1 if call.seq_dim is None else call.seq_dim % (len(shape) or 1)
+        return Tokens(shape, seq, call.positions, call.offsets, call.offset, spec.num_axes)
+
     @property
     def batch(self) -> int:
         """The first dim that is not the sequence. A one-dim ``shape`` does not have it."""

@@ -139,6 +139,8 @@ def test_no_host_synchronisation(device):
 
     def run():
         learned(model(ids, positions), offset=offset).sum().backward()
+        y = pe.embed(ids, model.embedding.weight, None, padding_idx=0, sparse=True, dropout=0.1)
+        torch.autograd.grad(y.sum(), model.embedding.weight)
 
     run()
     torch.cuda.set_sync_debug_mode("error")
@@ -190,6 +192,34 @@ def test_norm_rotate_is_one_launch_forward_and_two_backward_and_replays(device, 
         torch.cuda.synchronize()
     assert sum(event.device_type.name == "CUDA" for event in profiler.events()) == 3
     list(map(assert_same_bits, results, expected))
+
+
+def test_dropout_replays_with_new_masks_and_its_backward_is_four_launches(device):
+    weight = torch.ones(600, 64, device=device, requires_grad=True)
+    ids = torch.randperm(600, device=device)
+
+    def run():
+        y = pe.embed(ids, weight, None, dropout=0.5)
+        return y.detach(), torch.autograd.grad(y, weight, y.detach())[0]
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run()
+    with torch.cuda.graph(graph, stream=side):
+        y, grad = run()
+    seen = []
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(grad[ids], y.square())
+        seen.append(y.clone())
+    assert not torch.equal(*seen)
+    y = pe.embed(ids, weight, None, dropout=0.5)
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        torch.autograd.grad(y, weight, y.detach())
+        torch.cuda.synchronize()
+    assert sum(event.device_type.name == "CUDA" for event in profiler.events()) == 4
 
 
 def test_the_hardware_sine_keeps_the_contract_at_every_phase(device):

@@ -61,6 +61,8 @@ def test_the_cuda_library_needs_nothing_from_torch(library):
 
 def budget(name):
     """Instructions for each bfloat16 element. docs/backends.md says where these come from."""
+    if "dropout" in name:
+        return 30
     if "norm forward" in name:
         return 24
     if "norm backward" in name:
@@ -72,7 +74,7 @@ def test_machine_code_of_the_main_paths(triton, library):
     report = json.loads(
         processes.python("-m", "tests.support.machine_code", "--json").stdout.splitlines()[-1]
     )
-    assert len(report) == 20
+    assert len(report) == 24
     for name, row in report.items():
         assert row["128-bit loads"] and row["128-bit stores"], name
         assert row["spills"] == row["float64"] == 0, name

@@ -12,6 +12,8 @@ SUITE = [
     "tests/backends/test_sizes.py",
     "tests/ops/test_contract_values.py",
     "tests/ops/test_errors.py",
+    "tests/ops/test_dropout.py",
+    "tests/ops/test_sum_rows.py",
     "tests/test_norm.py",
 ]
 
@@ -31,7 +33,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(backend):
             builds.lacking(f"the compiler has no {name}")
         runtimes.append(path)
     run_suite(
-        f"{backend} and not (grid or scattered or circle or transformers)",
+        f"{backend} and not (grid or scattered or circle or transformers or opcheck)",
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python and torch leak by design
         CUDA_VISIBLE_DEVICES="",
@@ -45,7 +47,7 @@ def test_on_arm():
 
     EmulatedArm()
     run_suite(
-        "cpp and not (avx2 or baseline or grid or transformers)",
+        "cpp and not (avx2 or baseline or grid or transformers or opcheck)",
         PE_KERNELS_TEST_ARM="1",
         PE_KERNELS_CASES="100",
     )

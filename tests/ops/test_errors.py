@@ -81,6 +81,10 @@ encode(encoding=LEARNED)                              | table must be a tensor
 encode(x=IDS)                                         | the dtype of x
 sum_rows(ids=X[..., 0])                               | the dtype of ids
 sum_rows(dtype=torch.int64)                           | dtype must be one of
+pe.embed(IDS, WEIGHT, None, dropout=True)             | dropout must be a real number, got bool
+pe.Embedding(5, 8, None, dropout=torch.nn.Dropout())  | dropout must be a real number, got Dropout
+pe.Axial(ROPE)(X, dropout=0.1)                        | dropout is for an Axial of Sinusoidal
+encode(dropout=0.5, seed=X[0, 0, 0])                  | the dtype of seed must be one of int64
 norm(None)                                            | q must be a tensor, got NoneType
 norm(Q.long())                                        | the dtype of q
 norm(Q, ROPE)                                         | k must be a tensor or None, got Rotary
@@ -167,6 +171,18 @@ sum_rows(grad=X[0, 0, 0], ids=IDS[0, 0])              | grad must have the shape
 sum_rows(num_rows=-1)                                 | num_rows must be in [0,
 sum_rows(padding_idx=5)                               | padding_idx must be in [-5, 4]
 sum_rows(ids=IDS.to("meta"))                          | ids must be on cpu
+pe.embed(IDS, WEIGHT, None, dropout=1.5)              | dropout must be in [0, 1], got 1.5
+pe.Embedding(5, 8, None, dropout=nan)                 | dropout must be in [0, 1], got nan
+pe.Sinusoidal(8).eval()(X, dropout=-0.1)              | dropout must be in [0, 1], got -0.1
+encode(dropout=0.5)                                   | seed must be given with dropout
+encode(dropout=0.5, seed=IDS)                         | seed must have shape (), got (2, 3)
+encode(encoding=ROPE._text, seed=IDS[0, 0])           | seed must be None to rotate without ids
+encode(seed=IDS[0, 0], token_numbers=IDS.T)           | token_numbers must have shape (2, 3)
+sum_rows(seed=IDS[0, 0], token_numbers=IDS[0])        | token_numbers must have shape (2, 3)
+sum_rows(rotation=SINUSOID._text)                     | rotation must be None or a rotary
+sum_rows(positions=IDS)                               | positions must be None without an encoding
+sum_rows(offsets=IDS[0, 0])                           | offsets must be None without a rotation
+sum_rows(rotation=ROPE._text, positions=IDS.T)        | positions must have shape
 norm(seq_dim=None)                                    | seq_dim must be given for q
 norm(Q[0, 0, 0], None, None, seq_dim=None)            | q must have a sequence and channels
 norm(Q[..., :6])                                      | q must have 8 channels, got 6

@@ -6,6 +6,7 @@ A case is drawn from a `random.Random`, so its seed repeats it.
 import torch
 
 import pe_kernels as pe
+from tests.support import masks
 from tests.support.draws import (
     check_gradient,
     draw_positions,
@@ -15,7 +16,7 @@ from tests.support.draws import (
     exact,
     scatter,
 )
-from tests.support.oracle import DTYPES, FLOAT32_ERROR, assert_rounded
+from tests.support.oracle import DTYPES, assert_rounded
 
 
 def sum_size(index, size, rows):
@@ -25,8 +26,18 @@ def sum_size(index, size, rows):
     return total * (1 + torch.bincount(index, minlength=rows)[:, None] / 4)
 
 
-def check_table_gradient(actual, table, output, grad, rows):
-    size = sum_size(rows.expand(*grad.shape[:-1], 1), grad.cpu().double().abs(), len(table))
+def draw_dropout(rng):
+    return rng.choice([0.0] * 6 + [0.1, 0.5, 0.9, 1.0])
+
+
+def with_mask(size, mask):
+    """Two more float32 roundings: of the factor, and of the product."""
+    return size * mask * 1.5 if (mask != 1).any() else size
+
+
+def check_table_gradient(actual, table, output, grad, rows, mask):
+    size = with_mask(grad.cpu().double().abs(), mask)
+    size = sum_size(rows.expand(*grad.shape[:-1], 1), size, len(table))
     check_gradient(actual, table, output, grad, size)
 
 
@@ -41,12 +52,14 @@ def check_direct(rng, device):
     inputs = [draw_values(rng, shape, dtype, device).requires_grad_() for shape in shapes]
     arguments, positions, offsets = draw_positions(rng, recipe, tokens, seq, device, False)
     scale = 1.0 if rotary else rng.choice([1.0, 22.627, -0.3])
+    dropout = 0.0 if rotary else draw_dropout(rng)
     if not rotary:
-        arguments["scale"] = scale
+        arguments |= {"scale": scale, "dropout": dropout}
     encoding = recipe.build(device, rng.choice([dtype, dtype, *DTYPES]))
     tables = list(encoding.parameters())
     table = exact(tables[0]) if tables else None
 
+    seed = masks.next_seed(device)
     outputs = encoding(*inputs, seq_dim=rng.choice([seq, seq - len(tokens) - 1]), **arguments)
     outputs = outputs if len(inputs) == 2 else [outputs]
     grads = [draw_values(rng, shape, dtype, device) for shape in shapes]
@@ -55,12 +68,14 @@ def check_direct(rng, device):
         assert y.dtype == dtype
         leaf = exact(x)
         expected, size = recipe.apply(leaf * scale, positions, offsets, table)
-        assert_rounded(y, expected, size)
+        mask = masks.factors(seed, y.shape, dropout)
+        expected = expected * mask
+        assert_rounded(y, expected, with_mask(size, mask))
         size = exact(grad).detach() * scale
         size = recipe.apply(size, positions, offsets)[1] if rotary else size.abs()
-        check_gradient(result, leaf, expected, grad, size)
+        check_gradient(result, leaf, expected, grad, with_mask(size, mask))
     if tables:
-        check_table_gradient(results[-1], table, expected, grad, positions + offsets)
+        check_table_gradient(results[-1], table, expected, grad, positions + offsets, mask)
 
 
 def check_embed(rng, device):
@@ -78,6 +93,7 @@ def check_embed(rng, device):
     tables = list(encoding.parameters()) if encoding is not None else []
     table = exact(tables[0]) if tables else None
 
+    dropout, sparse, seed = draw_dropout(rng), rng.random() < 0.15, masks.next_seed(device)
     y = pe.embed(
         scatter(rng, ids.to(rng.choice([torch.int64, torch.int32])), device),
         weight,
@@ -86,6 +102,8 @@ def check_embed(rng, device):
         scale=scale,
         padding_idx=padding,
         encode_padding=encode_padding,
+        sparse=sparse,
+        dropout=dropout,
         **arguments,
     )
     assert y.dtype == dtype and y.is_contiguous()
@@ -94,19 +112,19 @@ def check_embed(rng, device):
     expected, size = recipe.apply(scaled, positions, offsets, table)
     if padding is not None and not encode_padding:
         expected = torch.where((ids == padding % rows)[..., None], scaled, expected)
-    assert_rounded(y, expected, size)
+    mask = masks.factors(seed, y.shape, dropout)
+    expected = expected * mask
+    assert_rounded(y, expected, with_mask(size, mask))
 
     grad = draw_values(rng, y.shape, dtype, device)
     results = torch.autograd.grad(y, [weight, *tables], grad)
-    size = exact(grad).detach().abs() * abs(scale)
-    if recipe.kind == "rotary":  # each token's gradient is turned back, and rounded, before the sum
-        (turned,) = torch.autograd.grad(expected, scaled, exact(grad), retain_graph=True)
-        info = torch.finfo(dtype)
-        rounding = ((turned * scale).abs() + info.tiny) * info.eps / 2
-        size = recipe.apply(size, positions, offsets)[1] + rounding / (4 * FLOAT32_ERROR)
-    check_gradient(results[0], leaf, expected, grad, sum_size(ids, size, rows))
+    size = with_mask(exact(grad).detach().abs() * abs(scale), mask)
+    if recipe.kind == "rotary":
+        size = recipe.apply(size, positions, offsets)[1]
+    assert results[0].is_sparse == sparse
+    check_gradient(results[0].to_dense(), leaf, expected, grad, sum_size(ids, size, rows))
     if tables:
-        check_table_gradient(results[1], table, expected, grad, positions + offsets)
+        check_table_gradient(results[1], table, expected, grad, positions + offsets, mask)
 
 
 def check(rng, device):

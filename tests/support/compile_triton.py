@@ -24,6 +24,10 @@ def options(dtype):
     yield pe.embed(ids, values(3, 64), pe.Learned(50, 64), offset=offsets)
     yield pe.embed(ids[:1, :1], values(1, 1), None)
     yield pe.embed(ids, values(3, 38), mixed, positions=grid, padding_idx=0, encode_padding=False)
+    if dtype == torch.bfloat16:  # dropout differs in no way by dtype
+        yield pe.embed(ids, values(3, 64), pe.Sinusoidal(64), dropout=0.1).transpose(0, 1) * 2
+        yield pe.embed(ids, values(3, 38), mixed, positions=grid, dropout=0.1)
+        yield pe.Sinusoidal(7)(values(40, 4, 7).transpose(0, 1), dropout=0.1)
     yield pe.Normalized(9)(values(4, 40, 16))
     yield sum(y.sum() for y in half(values(1, 2, 1, 32), values(1, 1, 1, 32), seq_dim=2))
     yield pe.Rotary(16, layout="interleaved", start=16)(values(4, 40, 48), positions=ids)
@@ -94,7 +98,7 @@ def main(target):
             for y in (*options(dtype), *norm_options(dtype)):
                 y.sum().backward()
     kernels = {"add", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
-    assert {launch.name for launch in launches} == kernels
+    assert {launch.name for launch in launches} == kernels | {"sort_tiles", "merge_tiles"}
     with no_gpu_driver.compiling_for(target, "meta") as large:
         sizes(large, target)
     with no_gpu_driver.compiling_for(target, "meta") as normed:

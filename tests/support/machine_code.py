@@ -43,6 +43,8 @@ def calls():
     for batch, length in ((16, 1024), (1, 32768)):
         ids, weight = empty(batch, length, dtype=torch.int64), empty(32000, 1024)
         yield f"embed {batch}x{length}x1024", partial(pe.embed, ids, weight, pe.Sinusoidal(1024))
+        dropping = partial(pe.embed, ids, weight, pe.Sinusoidal(1024), dropout=0.1)
+        yield f"embed with dropout {batch}x{length}x1024", dropping
     for layout in ("half", "interleaved"):
         q, k = (empty(1, 8192, heads, 128) for heads in (32, 8))
         yield f"rotary {layout}", partial(pe.Rotary(128, layout=layout), q, k, seq_dim=1)
@@ -99,7 +101,8 @@ def of_cuda(label, call, listing):
         name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2
     else:
         term = "11CountedTerm" if other_kernel else "10SharedTerm"
-        name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}", 1
+        flags = f"ELb{other_kernel}ELb{int('dropout' in label)}E"
+        name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}ILi8EE{flags}", 1
     (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
     return measure(label, sass, 8 * packets * walk)
 

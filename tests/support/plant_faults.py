@@ -17,9 +17,9 @@ FAULTS = [
     ("cpp", "csrc/cpu/terms.h", "splat(-1.0f / 720)", "splat(-1.0f / 725)"),
     ("cpp", "csrc/cpu/simd.h", "bits + 0x7fff + (bits >> 16 & 1)", "bits + 0x8000"),
     ("cpp", "csrc/cpu/terms.h", "b == held.b && ", ""),
-    ("cpp", "csrc/cpu/sum_rows.h", "(cut - low) * a.width", "(cut - low) * 4 * a.width"),
+    ("cpp", "csrc/cpu/sum_rows.h", "(cut - low) * a.g.width", "(cut - low) * 4 * a.g.width"),
     ("cpp", "csrc/cpu/library.cpp", "if (ids[t] != a.skipped_id)", "if (true)"),
-    ("cuda", "csrc/cuda/sum_rows.cu", "chunk + r <= last;", "chunk + r < last;"),
+    ("cuda", "csrc/cuda/sum_rows.cu", "inside && n <= last", "inside && n < last"),
     ("cuda", "csrc/cuda/add.cu", "given += g.position_seq", "given += 1"),
     ("cuda", "csrc/cuda/tiling.h", "(data) % 16 == 0", "(data) % 2 == 0"),
     ("triton", "pe_kernels/backends/triton/add.py", "turn += step * TOKENS", "turn += step"),
@@ -34,15 +34,21 @@ FAULTS = [
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
     ("cpp", "csrc/cpu/norm_rotate.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
     ("cpp", "csrc/cpu/norm_rotate.h", "tile.terms(i));", "tile.terms(0));"),
-    ("cuda", "csrc/cuda/norm_lanes.cuh", "sync_block();  // the last call", "// the last call"),
+    ("cuda", "csrc/cuda/reduce.cuh", "= values[j];\n  sync_block();", "= values[j];"),
     ("cuda", "csrc/cuda/norm_tokens.cu", "sync_block();  // the last ones", "// the last ones"),
     ("cuda", "csrc/cuda/norm_tokens.cu", "tokens, round == 0}", "tokens, true}"),
     ("cuda", "csrc/cuda/norm_tiling.h", "&& is_aligned(x.grad)", ""),
-    ("cuda", "csrc/cuda/pairs.cuh", "(found.turns ? pairing : copy_pairing)", "pairing"),
+    ("cuda", "csrc/cuda/pairs.cuh", "width - apart - lane * V", "width - apart"),
     ("triton", "pe_kernels/backends/triton/norm.py", "grad_at += operand.grad_head", "pass"),
     ("cpp", "pe_kernels/ops/norms.py", "side.weight.stride(0) if", "shape[-1] if"),
+    ("cpp", "csrc/cpu/dropout.h", ">= threshold", "> threshold"),
+    ("cpp", "csrc/cpu/sum_rows.h", "a.io, t) + first, width", "a.io, t), width"),
+    ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
+    ("cuda", "csrc/cuda/group_ids.cu", "  advance(1);", ""),
+    ("triton", "pe_kernels/backends/triton/group_ids.py", "theirs <= own", "theirs < own"),
 ]
-SUITE = ["test_norm", "ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
+SUITE = ["ops/test_dropout", "ops/test_sum_rows", "test_norm"]
+SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
 
 

@@ -6,7 +6,7 @@ their positions, with the term generated once, or else along the sequence.
 
 import triton.language as tl
 
-from pe_kernels.backends.triton import common
+from pe_kernels.backends.triton import common, dropout
 from pe_kernels.backends.triton.common import PHASE, find_rows, first_rows, locate, read_position
 
 
@@ -37,13 +37,15 @@ def _term(
 def add(
     x: tl.tensor, out: tl.tensor, table: tl.tensor,
     ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    offset: tl.tensor, scale: tl.tensor,
+    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple, offset: tl.tensor, scale: tl.tensor,
     sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple, ramp_length: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr, ALONG_SEQ: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (V.width + BLOCK - 1) // BLOCK
     TOKENS: tl.constexpr = V.tokens
-    c = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    WIDTH: tl.constexpr = V.width
+    channel = tl.program_id(0) % BLOCKS * BLOCK
+    c = channel + tl.arange(0, BLOCK)[None, :]
     inside = c < V.width
     b, first, h = locate(tl.program_id(0) // BLOCKS, items)
     walk = items.walk.to(tl.int32)
@@ -79,6 +81,9 @@ def add(
     if not ALONG_SEQ:
         shared = _term(place, s, live, c, inside, sinusoid, learned, ramp_length, V)
 
+    if seed is not None:
+        key, written = tl.load(seed), to * V.align
+
     good = tl.full(s.shape, True, tl.int1)
     for _step in range(count):
         pointers, readable, plain = find_rows(x, ids, cursor, c, live, lookup, V)
@@ -94,6 +99,10 @@ def add(
         y = row * scale if V.kind == common.NONE else tl.fma(row, scale, term)
         if V.skips:
             y = tl.where(plain, row * scale, y)
+        if seed is not None:
+            index = dropout.index_at(written, live, numbers, WIDTH) + channel
+            y *= dropout.of_rows(key, index, drops, BLOCK, WIDTH)
+            written += out_step
         tl.store(target, y.to(out.dtype.element_ty), live & inside)
         cursor += x_step
         target += out_step

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pe_kernels.core.interface import Field, Kind, Pairing, RowOptions, Type
+from pe_kernels.backends.triton.launch import ceil_div, power_of_two
+from pe_kernels.core.interface import Field, Kind, Pairing, RowOptions, Run, Type
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
@@ -87,6 +88,12 @@ class RunBlocks:
     first: int
     end: int
 
+    @staticmethod
+    def whole(run: Run) -> "RunBlocks":
+        """In one block."""
+        pairs = power_of_two(ceil_div(run.width, 2))
+        return RunBlocks(int(run.pairing), run.channel, run.width, run.slot, pairs, first=0, end=1)
+
 
 class Items(NamedTuple):
     """One operand's items, as (batch, middle, inner): seq and head, in the output's order."""
@@ -105,7 +112,9 @@ class Items(NamedTuple):
 
 def kernel(function: Callable[..., None]) -> Any:
     """Compile ``function`` with no variant for the alignment of any tensor of indices."""
-    return triton.jit(function, do_not_specialize_on_alignment=["ids", "positions", "offsets"])
+    return triton.jit(
+        function, do_not_specialize_on_alignment=["ids", "positions", "offsets", "seed", "numbers"]
+    )
 
 
 @jit

@@ -75,7 +75,8 @@ def launcher(options: EncodeOptions, ptx: bool) -> Callable[[EncodeSizes], Launc
         def launch(io: EncodeBuffers) -> None:
             data = (io.x, io.out, io.k, io.k_out) if rotary else (io.x, io.out, io.table)
             indices = (io.ids, io.positions, io.offsets, io.waves)
-            run(data, *indices, io.offset, io.scale, tokens, lookup, x, x_items, *own)
+            mask = (io.seed, io.token_numbers, options.dropout)
+            run(data, *indices, *mask, io.offset, io.scale, tokens, lookup, x, x_items, *own)
 
         return launch
 

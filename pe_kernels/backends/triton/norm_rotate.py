@@ -25,10 +25,10 @@ class Side(NamedTuple):
 class Tiler:
     def __init__(self, options: NormOptions, ptx: bool) -> None:
         self._options, self._ptx, self._variants = options, ptx, Variants(norm_rotate, ptx)
-        self._size, runs = element_size(options.rows.type), []
-        for pairing, channel, width, slot in options.rows.runs:
-            pairs = power_of_two(ceil_div(width, 2))
-            runs.append(RunBlocks(int(pairing), channel, width, slot, pairs, first=0, end=1))
+        self._size, runs = (
+            element_size(options.rows.type),
+            list(map(RunBlocks.whole, options.rows.runs)),
+        )
         self._runs, self._padded = tuple(map(constexpr, runs)), 2 * sum(run.pairs for run in runs)
 
     def tile(self, sizes: NormSizes) -> tuple[list[Side], Callable[[Any, tuple[Any, ...]], None]]:

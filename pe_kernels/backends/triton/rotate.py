@@ -6,7 +6,7 @@ sines once, and walks across heads.
 
 import triton.language as tl
 
-from pe_kernels.backends.triton import common
+from pe_kernels.backends.triton import common, dropout
 from pe_kernels.backends.triton.common import COPY, HALF, find_rows, first_rows, locate
 
 
@@ -24,7 +24,8 @@ def _walk(
     PAIRS: tl.constexpr = RUN.pairs
     s, live, count, waves, scale, sign = tile
     x, at, x_head, ids, lookup = source
-    out, to, out_head = target
+    out, to, out_head, seed, numbers, drops = target
+    WIDTH: tl.constexpr = V.width
     pair = block * PAIRS + tl.arange(0, PAIRS)[None, :]
     if RUN.pairing == HALF:
         c, inside = RUN.channel + pair, pair < RUN.width // 2
@@ -40,6 +41,9 @@ def _walk(
         pointers, readable, plain = find_rows(x, ids, cursor, c, live, lookup, V)
         good &= readable
         row = tl.load(pointers, readable & inside).to(tl.float32)
+        if seed is not None:
+            index = dropout.index_at(to * V.align, live, numbers, WIDTH) + c
+            to += out_head
         if RUN.pairing == COPY:
             y = row * scale
         else:
@@ -52,9 +56,13 @@ def _walk(
             if V.skips:
                 y, z = tl.where(plain, u * scale, y), tl.where(plain, v * scale, z)
             if RUN.pairing == HALF:
+                if seed is not None:
+                    z *= dropout.of_elements(tl.load(seed), index + RUN.width // 2, drops)
                 tl.store(written + RUN.width // 2, z.to(out.dtype.element_ty), live & inside)
             else:
                 y = tl.reshape(tl.join(y, z), (s.shape[0], 2 * PAIRS))
+        if seed is not None:
+            y *= dropout.of_elements(tl.load(seed), index, drops)
         tl.store(written, y.to(out.dtype.element_ty), live & inside)
         cursor += x_head * (V.align if ids is None else 1)
         written += out_head * V.align
@@ -66,7 +74,7 @@ def _walk(
 def rotate(
     x: tl.tensor, out: tl.tensor, k: tl.tensor, k_out: tl.tensor,
     ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    offset: tl.tensor, scale: tl.tensor,
+    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple, offset: tl.tensor, scale: tl.tensor,
     sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple,
     k_operand: tl.tuple, k_items: tl.tuple, sign: tl.tensor,
     V: tl.constexpr, RUNS: tl.constexpr,
@@ -88,7 +96,7 @@ def rotate(
     place = (b, positions, offsets, offset, sizes)
     tile = (s, s < sizes.length, count, waves, scale, sign)
     source = (x, at, operand.in_head, ids, lookup)
-    target = (out, to, operand.out_head)
+    target = (out, to, operand.out_head, seed, numbers, drops)
     for r in tl.static_range(len(RUNS)):
         if (block >= RUNS[r].value.first) & (block < RUNS[r].value.end):
             _walk(block - RUNS[r].value.first, tile, place, source, target, RUNS[r], V)
