@@ -136,3 +136,12 @@ def test_a_sparse_gradient_of_nothing(device, counting_or_not, ids):
     weight, ids = torch.ones(3, 8, device=device, requires_grad=True), torch.tensor(ids).long()
     pe.embed(ids.to(device), weight, None, padding_idx=2, sparse=True).sum().backward()
     assert weight.grad.is_sparse and not weight.grad.to_dense().any()
+
+
+def test_a_compiled_sparse_gradient_accumulates_into_a_dense_one():
+    torch.compiler.reset()
+    embedding, ids = pe.Embedding(9, 8, None, sparse=True, padding_idx=1), torch.tensor([4, 1, 4, 0])
+    embedding.weight.grad, compiled = torch.zeros(9, 8), torch.compile(embedding, fullgraph=True)
+    for _ in range(2):
+        compiled(ids).sum().backward()
+    assert embedding.weight.grad[:, 0].tolist() == [2, 0, 0, 0, 4, 0, 0, 0, 0]
