@@ -289,7 +289,11 @@ Status norm_rotate(const Norm& a, int part, int parts) {
       float* const memory = scratch(SideNormer::scratch_size(a, x));
       if (!memory) return kNoMemory;
       SideNormer normer(a, x, memory);
-      x.grad ? normer.backward(part, parts) : normer.forward(part, parts);
+      if (x.grad) {
+        normer.backward(part, parts);
+      } else {
+        normer.forward(part, parts);
+      }
     }
     return kOk;
   });

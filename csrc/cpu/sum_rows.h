@@ -64,7 +64,8 @@ void sum_channels(const RowSums& a, Groups groups, int64_t row, int64_t first, i
     const auto add = [=](auto value) PE_LAMBDA {
       for_each_vector(width, [=](int64_t i, int n) PE_LAMBDA {
         const Floats sum = (opens ? Floats{} : load(sums + i)) + value(i, n);
-        closes ? store(out + i, plain_nan(sum * scale), n) : store(sums + i, sum);
+        if (closes) return store(out + i, plain_nan(sum * scale), n);
+        store(sums + i, sum);
       });
     };
     const FromMemory<T> read{grad + at + first, ahead};

@@ -16,6 +16,13 @@ _WIDTH, _LENGTH = 64, 40
 _OFFSET = 2**24  # where a float32 angle is noise and a float64 one is still within 1e-8
 
 
+def _next_mask(ids: Tensor, dropout: float) -> Tensor:
+    """What the next lookup of ``ids`` will be multiplied by, according to the reference."""
+    ones, gpus = torch.ones(3, _WIDTH, device=ids.device), [ids.device] * ids.is_cuda
+    with torch.random.fork_rng(gpus), pe.use_backend("reference"):
+        return pe.embed(ids, ones, None, dropout=dropout).cpu().double()
+
+
 def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each primitive's result, beside that of a float64 formula on the CPU."""
     generator = torch.Generator().manual_seed(0)
@@ -27,10 +34,14 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
 
     leaf = weight.detach().to(device).requires_grad_()
     sinusoid = pe.Sinusoidal(_WIDTH, layout="half")
-    y = pe.embed(ids.to(device), leaf, sinusoid, offset=_OFFSET, scale=2.0)
-    yield "embed", y, 2 * weight.double()[ids] + torch.cat((angles.sin(), angles.cos()), -1)
-    total = torch.zeros(weight.shape).double().index_add(0, ids.flatten(), x.double().flatten(0, 1))
-    yield "its gradient", torch.autograd.grad(y, leaf, x.to(device))[0], 2 * total
+    rows = 2 * weight.double()[ids] + torch.cat((angles.sin(), angles.cos()), -1)
+    for dropout in (0.0, 0.5):
+        mask = _next_mask(ids.to(device), dropout)
+        y = pe.embed(ids.to(device), leaf, sinusoid, offset=_OFFSET, scale=2.0, dropout=dropout)
+        yield f"embed with dropout {dropout}", y, rows * mask
+        total = weight.new_zeros(weight.shape, dtype=torch.float64)
+        total.index_add_(0, ids.flatten(), 2 * (x * mask).flatten(0, 1))
+        yield "the gradient of embed", torch.autograd.grad(y, leaf, x.to(device))[0], total
 
     def turned(x: Tensor) -> Tensor:
         pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)

@@ -88,7 +88,7 @@ def define(op: Parts[Call]) -> Op[Call]:
     _LIBRARY.impl(name, kernel(autograd), "Autograd")
     private.register_for_transforms(_LIBRARY, name, kernel(op.in_torch))
     routing.defined[name] = op
-    route = routing.router(op, run, track, dispatch)
+    route = routing.router(op, track, dispatch)
     return Op(route, run)
 
 

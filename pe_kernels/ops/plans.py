@@ -31,26 +31,26 @@ _plans: OrderedDict[Key, Plan] = OrderedDict()
 _fits: OrderedDict[Key, Run] = OrderedDict()
 
 
-def runner(op: Parts[Any]) -> Run:
+def finding_fit(op: Parts[Any]) -> tuple[str, dict[str, Any]]:
+    """For ``unrolled``: the expression for the ``Run`` of a call, and the names that it needs."""
     ignored = (*op.tensors, *op.unplanned, "backend")
-    options = "".join(f"call.{name}, " for name in op.names if name not in ignored)
+    options = "".join(f"{name}, " for name in op.names if name not in ignored)
     tensors = "".join(
-        f"(x := call.{name}) is None or (x.shape, x.stride(), x.dtype, x.is_cpu or x.device), "
-        for name in op.tensors
+        f"{x} is None or ({x}.shape, {x}.stride(), {x}.dtype, {x}.is_cpu or {x}.device), "
+        for x in op.tensors
     )
-    signature = f"((name, call.backend or state.choice, {options}), {tensors})"
+    signature = f"(({op.name!r}, backend or state.choice, {options}), {tensors})"
 
     def fit_anew(call: Any, signature: Key) -> Run:
         return _remember(_fits, signature, _find_plan(op, call, signature)(call))
 
-    return unrolled(
-        "call, outputs=None",
-        f"(find(signature := {signature}) or fit_anew(call, signature))(call, outputs)",
-        name=op.name,
-        state=backends.state,
-        find=_fits.get,
-        fit_anew=fit_anew,
-    )
+    names = {"state": backends.state, "find": _fits.get, "fit_anew": fit_anew}
+    return f"(find(signature := {signature}) or fit_anew(call, signature))", names
+
+
+def runner(op: Parts[Any]) -> Run:
+    fit, names = finding_fit(op)
+    return unrolled("call, outputs=None", f"{fit}(call, outputs)", op.names, **names)
 
 
 def forget() -> None:
@@ -89,13 +89,13 @@ def _plan(op: Parts[Any], call: Any) -> Plan:
 
     def fit_kernel(call: Any) -> Run:
         wanted = lay_out(call)
-        launch = fit(call, wanted)
+        launch, (shape, strides, dtype), others = fit(call, wanted), wanted[0], wanted[1:]
 
         def run(call: Any, outputs: list[Tensor] | None) -> list[Tensor]:
             if outputs is None:
-                outputs = []
-                for shape, strides, dtype in wanted:
-                    outputs.append(allocate(shape, strides, dtype))
+                outputs = [allocate(shape, strides, dtype)]
+                for layout in others:
+                    outputs.append(allocate(*layout))
             if status := launch(call, outputs):
                 raise op.blame(call, status) or backend.explain(status)
             return outputs

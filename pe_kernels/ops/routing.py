@@ -21,22 +21,24 @@ from torch.nn import Parameter
 
 from pe_kernels.core import private
 from pe_kernels.core.unrolling import unrolled
+from pe_kernels.ops import plans
 from pe_kernels.ops.parts import Parts
 
 Route = Callable[[Any], list[Tensor]]
 
-_UNUSUAL = "type(x) is not Tensor and type(x) is not Parameter or bits(keys(x)) & private.ODD_KEYS"
+_UNUSUAL = (
+    "type({x}) is not Tensor and type({x}) is not Parameter or bits(keys({x})) & private.ODD_KEYS"
+)
 _is_compiling = torch.compiler.is_compiling
 defined: dict[str, Parts[Any]] = {}
 
 
-def router(op: Parts[Any], run: Route, track: Route, dispatch: Route) -> Route:
+def router(op: Parts[Any], track: Route, dispatch: Route) -> Route:
     """The function that sends each call of ``op`` on its way.
 
     Args:
         op: One of those in ``defined``.
-        run: Computes on real tensors.
-        track: Does that and records the gradient.
+        track: Computes on real tensors, and records the gradient.
         dispatch: Calls the registered op.
     """
     name = op.name
@@ -54,14 +56,16 @@ def router(op: Parts[Any], run: Route, track: Route, dispatch: Route) -> Route:
             return mesh.shard(name, *call)  # type: ignore[no-any-return]
         return dispatch(call)
 
+    fit, names = plans.finding_fit(op)
     eager_route = unrolled(
         "call",
         f"long_route(call) if needs_dispatcher() or {_any(op, _UNUSUAL)} "
-        f"else track(call) if is_grad_enabled() and ({_any(op, 'x.requires_grad')}) "
-        "else run(call)",
+        f"else track(call) if is_grad_enabled() and ({_any(op, '{x}.requires_grad')}) "
+        f"else {fit}(call, None)",
+        op.names,
+        **names,
         long_route=long_route,
         track=track,
-        run=run,
         needs_dispatcher=private.needs_dispatcher,
         is_grad_enabled=torch.is_grad_enabled,
         Tensor=Tensor,
@@ -74,5 +78,5 @@ def router(op: Parts[Any], run: Route, track: Route, dispatch: Route) -> Route:
 
 
 def _any(op: Parts[Any], condition: str) -> str:
-    """The expression for whether any tensor ``x`` of a call meets ``condition``."""
-    return " or ".join(f"(x := call.{name}) is not None and ({condition})" for name in op.tensors)
+    """The expression for whether any tensor ``{x}`` of a call meets ``condition``."""
+    return " or ".join(f"{x} is not None and ({condition.format(x=x)})" for x in op.tensors)

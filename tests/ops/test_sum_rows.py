@@ -140,7 +140,10 @@ def test_a_sparse_gradient_of_nothing(device, counting_or_not, ids):
 
 def test_a_compiled_sparse_gradient_accumulates_into_a_dense_one():
     torch.compiler.reset()
-    embedding, ids = pe.Embedding(9, 8, None, sparse=True, padding_idx=1), torch.tensor([4, 1, 4, 0])
+    embedding, ids = (
+        pe.Embedding(9, 8, None, sparse=True, padding_idx=1),
+        torch.tensor([4, 1, 4, 0]),
+    )
     embedding.weight.grad, compiled = torch.zeros(9, 8), torch.compile(embedding, fullgraph=True)
     for _ in range(2):
         compiled(ids).sum().backward()

@@ -24,7 +24,7 @@ FAULTS = [
     ("cuda", "csrc/cuda/tiling.h", "(data) % 16 == 0", "(data) % 2 == 0"),
     ("triton", "pe_kernels/backends/triton/add.py", "turn += step * TOKENS", "turn += step"),
     ("gradcheck", "pe_kernels/ops/encode.py", '"inverse": not ctx.inverse', '"inverse": True'),
-    ("cpp", "pe_kernels/ops/plans.py", "for name in op.tensors", "for name in op.tensors[:4]"),
+    ("cpp", "pe_kernels/ops/plans.py", "for x in op.tensors", "for x in op.tensors[:4]"),
     (
         "bad_arguments",
         "pe_kernels/ops/tokens.py",
