@@ -43,6 +43,7 @@ struct Buffers {
   const void *ids, *table, *positions, *offsets;
   const uint32_t* waves;
   const uint64_t *seed, *token_numbers;  // null without dropout
+  const float* scales;                   // if not null, stands for the scale
   int64_t offset;
 };
 
@@ -83,6 +84,7 @@ static inline Buffers buffers_of(const EncodeBuffers& buffers) {
   io.table = buffers.table;
   io.seed = static_cast<const uint64_t*>(buffers.seed);
   io.token_numbers = static_cast<const uint64_t*>(buffers.token_numbers);
+  io.scales = static_cast<const float*>(buffers.scales);
   return io;
 }
 

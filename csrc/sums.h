@@ -12,6 +12,7 @@ struct RowSums : GradientRows, TokenPlaces, Chunks {
   const void* grad;
   void* out;
   float scale;
+  const float* scales;  // if not null, stands for it
 };
 
 static inline RowSums sums_of(const SumOptions& options, const SumSizes& sizes,
@@ -25,6 +26,7 @@ static inline RowSums sums_of(const SumOptions& options, const SumSizes& sizes,
   a.io.seed = static_cast<const uint64_t*>(given.seed);
   a.io.token_numbers = static_cast<const uint64_t*>(given.token_numbers);
   a.scale = narrowed(given.scale);
+  a.scales = static_cast<const float*>(given.scales);
   a.out_type = options.out_type;
   a.num_rows = options.num_rows;
   a.skipped_id = options.skipped_id;

@@ -7,6 +7,7 @@ from pe_kernels import positions
 from pe_kernels.backends import backend_for, use_backend
 from pe_kernels.bias import ALiBi, RelativeBias
 from pe_kernels.embedding import Embedding, embed
+from pe_kernels.encoded import Encoded
 from pe_kernels.encodings import Axial, Learned, Normalized, Rotary, Sinusoidal
 from pe_kernels.norm import norm_rotate
 
@@ -16,6 +17,7 @@ __all__ = [
     "ALiBi",
     "Axial",
     "Embedding",
+    "Encoded",
     "Learned",
     "Normalized",
     "RelativeBias",

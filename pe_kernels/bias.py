@@ -2,21 +2,24 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from pe_kernels.core import checks
+from pe_kernels.core import checks, modules
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+# Of a RelativeBias: the buckets in each direction, whether there are two, and ``_thresholds``.
+Buckets = tuple[int, bool, tuple[int, ...]]
 
 _MAX_HEADS = 65536
 _MAX_BUCKETS = 1024
 _MAX_DISTANCE = 2**62  # leaves room to add an index without wrapping
 
 
-class Bias(nn.Module):
+class Bias(modules.Module):
     """What the biases share. Query ``i`` is at ``offset + i`` and key ``j`` at ``j``."""
 
     def __init__(self, num_heads: int) -> None:
@@ -34,15 +37,7 @@ class Bias(nn.Module):
         Returns:
             ``(num_heads, q_len, k_len)``, with a batch dim in front for a ``(B,)`` offset.
         """
-        q_len, k_len = checks.integer("q_len", q_len, 0), checks.integer("k_len", k_len, 0)
-        device = self._device()
-        offset = _checked_offset(offset, device)
-        if isinstance(offset, Tensor):
-            offset = offset.long().unsqueeze(-1)
-        # Each diagonal has one distance, so there are only q_len + k_len of them to evaluate.
-        distances = torch.arange(q_len + k_len, device=device) - q_len - offset
-        queries, keys = torch.arange(q_len, device=device), torch.arange(k_len, device=device)
-        return self._mask(distances, keys + (q_len - queries).unsqueeze(-1))
+        return self._mask(q_len, k_len, offset)
 
     def score_mod(self, *, offset: int | Tensor = 0) -> ScoreMod:
         """The bias as a ``score_mod`` for ``flex_attention``, which builds no mask.
@@ -70,8 +65,7 @@ class Bias(nn.Module):
         """The bias of one score. A distance is the key's position less the query's."""
         raise NotImplementedError
 
-    def _mask(self, distances: Tensor, diagonals: Tensor) -> Tensor:
-        """The bias of every head at ``distances[..., diagonals]``."""
+    def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
         raise NotImplementedError
 
 
@@ -95,27 +89,20 @@ class ALiBi(Bias):
         if anchor.is_meta:
             anchor = torch.zeros(1, dtype=torch.uint8, device="cpu")
         self.register_buffer("_anchor", anchor, persistent=False)
-        self._power = 1 << (self.num_heads.bit_length() - 1)
 
     @property
     def slopes(self) -> Tensor:
         """``(num_heads,)``, as a new float32 tensor on the module's device."""
-        return self._slope(torch.arange(self.num_heads, device=self._device()))
-
-    def _slope(self, head: Tensor) -> Tensor:
-        # Heads past a power of two take the slopes that lie between those of the others.
-        halves = torch.where(head < self._power, 2 * head + 2, 2 * (head - self._power) + 1)
-        return torch.exp2(halves.float() * (-4 / self._power))
+        return _slope(torch.arange(self.num_heads, device=self._device()), self.num_heads)
 
     def _device(self) -> torch.device:
         return self._anchor.device
 
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
-        return self._slope(head) * (-distance.abs()).float()
+        return _alibi(head, distance, self.num_heads)
 
-    def _mask(self, distances: Tensor, diagonals: Tensor) -> Tensor:
-        heads = torch.arange(self.num_heads, device=distances.device).view(-1, 1, 1)
-        return self._at(heads, distances[..., diagonals].unsqueeze(-3))
+    def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
+        return alibi_mask(self._anchor, self.num_heads, q_len, k_len, offset)
 
 
 class RelativeBias(Bias):
@@ -137,6 +124,8 @@ class RelativeBias(Bias):
         True
     """
 
+    _was_built_empty = False  # for older pickles
+
     def __init__(
         self,
         num_heads: int,
@@ -155,6 +144,7 @@ class RelativeBias(Bias):
         )
         self._thresholds = _thresholds(self._per_direction, self.max_distance)
         self.weight = nn.Parameter(torch.empty(self.num_buckets, self.num_heads))
+        self._was_built_empty = self.weight.is_meta
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -166,27 +156,77 @@ class RelativeBias(Bias):
             f"max_distance={self.max_distance}, bidirectional={self.bidirectional}"
         )
 
-    def _bucket(self, distance: Tensor) -> Tensor:
-        length = distance.abs() if self.bidirectional else (-distance).clamp(min=0)
-        bucket = length.clamp(max=self._per_direction // 2)
-        # Comparing with constants needs no table, which would have to follow the device.
-        for threshold in self._thresholds:
-            bucket = bucket + (length >= threshold)
-        return bucket + (distance > 0) * self._per_direction if self.bidirectional else bucket
+    def __getattr__(self, name: str) -> Any:
+        # transformers builds a model on the meta device, and then initialises what the checkpoint
+        # lacks, by type. All that it does to a type that it does not know is to ask for this name.
+        is_loading = name == "_is_hf_initialized" and self._was_built_empty
+        if is_loading and not getattr(self.weight, name, False):
+            self.reset_parameters()
+        return super().__getattr__(name)
+
+    def _buckets(self) -> Buckets:
+        return self._per_direction, self.bidirectional, self._thresholds
 
     def _device(self) -> torch.device:
         return self.weight.device
 
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
-        return self.weight[self._bucket(distance), head]
+        return self.weight[_bucket(distance, self._buckets()), head]
 
-    def _mask(self, distances: Tensor, diagonals: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        if weight.requires_grad and torch.is_grad_enabled():
-            # A bucket sums thousands of gradients, and a bfloat16 sum of ones stops at 256.
-            weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        rows = functional.embedding(self._bucket(distances)[..., diagonals], weight)
-        return rows.to(self.weight.dtype).movedim(-1, -3).contiguous()
+    def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
+        return relative_mask(self.weight, self._buckets(), q_len, k_len, offset)
+
+
+# The names and arguments of these two stay, as in ``leaves``.
+
+
+@fx.wrap
+def alibi_mask(anchor: Tensor, num_heads: int, q_len: Any, k_len: Any, offset: Any) -> Tensor:
+    distances, diagonals = _diagonals(q_len, k_len, offset, anchor.device)
+    heads = torch.arange(num_heads, device=anchor.device).view(-1, 1, 1)
+    return _alibi(heads, distances[..., diagonals].unsqueeze(-3), num_heads)
+
+
+@fx.wrap
+def relative_mask(weight: Tensor, buckets: Buckets, q_len: Any, k_len: Any, offset: Any) -> Tensor:
+    (distances, diagonals), dtype = _diagonals(q_len, k_len, offset, weight.device), weight.dtype
+    if weight.requires_grad and torch.is_grad_enabled():
+        # A bucket sums thousands of gradients, and a bfloat16 sum of ones stops at 256.
+        weight = weight.to(torch.promote_types(dtype, torch.float32))
+    rows = functional.embedding(_bucket(distances, buckets)[..., diagonals], weight)
+    return rows.to(dtype).movedim(-1, -3).contiguous()
+
+
+def _diagonals(q_len: Any, k_len: Any, offset: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ``q_len + k_len`` distances that there are, and the index of each score's among them."""
+    q_len, k_len = checks.integer("q_len", q_len, 0), checks.integer("k_len", k_len, 0)
+    offset = _checked_offset(offset, device)
+    if isinstance(offset, Tensor):
+        offset = offset.long().unsqueeze(-1)
+    distances = torch.arange(q_len + k_len, device=device) - q_len - offset
+    queries, keys = torch.arange(q_len, device=device), torch.arange(k_len, device=device)
+    return distances, keys + (q_len - queries).unsqueeze(-1)
+
+
+def _slope(head: Tensor, num_heads: int) -> Tensor:
+    # Heads past a power of two take the slopes that lie between those of the others.
+    power = 1 << (num_heads.bit_length() - 1)
+    halves = torch.where(head < power, 2 * head + 2, 2 * (head - power) + 1)
+    return torch.exp2(halves.float() * (-4 / power))
+
+
+def _alibi(head: Tensor, distance: Tensor, num_heads: int) -> Tensor:
+    return _slope(head, num_heads) * (-distance.abs()).float()
+
+
+def _bucket(distance: Tensor, buckets: Buckets) -> Tensor:
+    per_direction, bidirectional, thresholds = buckets
+    length = distance.abs() if bidirectional else (-distance).clamp(min=0)
+    bucket = length.clamp(max=per_direction // 2)
+    # Comparing with constants needs no table, which would have to follow the device.
+    for threshold in thresholds:
+        bucket = bucket + (length >= threshold)
+    return bucket + (distance > 0) * per_direction if bidirectional else bucket
 
 
 def _checked_offset(offset: int | Tensor, device: torch.device) -> int | Tensor:

@@ -1,16 +1,58 @@
 """Token lookup fused with an encoding."""
 
+import inspect
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from pe_kernels.core import checks
+from pe_kernels import leaves, unfused
+from pe_kernels.core import checks, modules, private
 from pe_kernels.core.spec import MAX_WIDTH, NONE
 from pe_kernels.encodings import Encoding, Learned
-from pe_kernels.ops.encode import encode
 
 _ENCODINGS = "a Sinusoidal, Rotary, Axial, Learned, Normalized or None"
+_USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
 
 
+def check_encoding(encoding: object) -> None:
+    """Whether a lookup can take it."""
+    if isinstance(encoding, Encoding):
+        if encoding._seq_dim is not None:
+            raise ValueError(
+                f"encoding must have no seq_dim of its own, got {encoding._seq_dim}: a lookup "
+                "counts the dims of its ids, so give seq_dim to the lookup"
+            )
+    elif isinstance(encoding, nn.Module):
+        raise TypeError(
+            f"encoding must be {_ENCODINGS}, got {type(encoding).__name__}. If a tool has wrapped "
+            "or replaced the encoding, exclude it from that tool"
+        )
+    elif encoding is not None:
+        raise checks.wrong_type("encoding", encoding, _ENCODINGS)
+
+
+def check_width(encoding: Encoding | None, width: int) -> None:
+    if encoding is not None:
+        encoding._spec.check_width("the embedding", width)
+    if isinstance(encoding, Learned) and encoding.embedding_dim != width:
+        raise ValueError(f"the embedding must have {encoding.embedding_dim} channels, got {width}")
+
+
+def describe_options(module: Any) -> list[str]:
+    """Those that ``Embedding`` and ``Encoded`` share, where they differ from their defaults."""
+    options = {
+        f"scale={module.scale:g}": module.scale != 1,
+        "encode_padding=False": not module.encode_padding,
+        f"dropout={module._dropout:g}": module._dropout,
+        f"seq_dim={module._seq_dim}": module._seq_dim is not None,
+    }
+    return [text for text, differs in options.items() if differs]
+
+
+@modules.not_scriptable
 def embed(
     ids: Tensor,
     weight: Tensor,
@@ -27,7 +69,8 @@ def embed(
 ) -> Tensor:
     """Look up tokens, scale them and encode their positions, in one pass.
 
-    The result is ``encoding(weight[ids] * scale)``, computed in float32 and rounded once.
+    The result is ``encoding(weight[ids] * scale)``, computed in float32 and rounded once. An
+    encoding with hooks or a ``forward`` of its own is called on the scaled rows.
 
     Args:
         ids: int64 or int32 rows of ``weight``, of any shape.
@@ -56,29 +99,39 @@ def embed(
         tensor([[ 0.0000, 11.0000],
                 [ 0.8415, 10.5403]])
     """
+    is_fusable = type(weight) is nn.Parameter or not modules.is_quantised(weight)
     if encoding is None:
         text, table = NONE, None
-    elif isinstance(encoding, Encoding):
+    elif not isinstance(encoding, Encoding) or encoding._seq_dim is not None:
+        check_encoding(encoding)  # raises
+    elif is_fusable := is_fusable and encoding._is_fusable():
         text, table = encoding._text, encoding._learned_rows()
+    if is_fusable:
+        return leaves.embed(
+            ids, weight, text, table, positions, offset, seq_dim, scale, padding_idx,
+            encode_padding, sparse, dropout,
+        )  # fmt: skip
+
+    if padding_idx is not None:
+        padding_idx = checks.padding_index(padding_idx, weight.shape[0])
+    if modules.is_quantised(weight):
+        rows = functional.embedding(ids, weight, padding_idx, sparse=sparse)
     else:
-        raise checks.wrong_type("encoding", encoding, _ENCODINGS)
-    if not (isinstance(ids, Tensor) and isinstance(weight, Tensor)):
-        checks.tensor("ids", ids)
-        checks.tensor("weight", weight)
-    if encode_padding is not True or sparse is not False:
-        checks.flag("encode_padding", encode_padding)
-        checks.flag("sparse", sparse)
-    return encode(
-        weight, None, ids, table, text, positions, offset, seq_dim, scale,
-        padding_idx, encode_padding, sparse, dropout,
-    )[0]  # fmt: skip
+        rows = leaves.embed(
+            ids, weight, NONE, None, None, 0, None, 1.0, padding_idx, True, sparse, 0.0
+        )
+    unencoded_id = None if checks.flag("encode_padding", encode_padding) else padding_idx
+    return unfused.encode_rows(
+        rows, ids, None, encoding, positions, offset, seq_dim, scale, unencoded_id, dropout
+    )
 
 
-class Embedding(nn.Embedding):
+class Embedding(modules.Module, nn.Embedding):
     """An ``nn.Embedding`` that also scales its rows and encodes their positions.
 
     It has the same ``weight``, initialisation and state dict, and keeps the encoding as
     ``.encoding``. The other arguments are those of ``embed``. It drops out only in training mode.
+    A tool that rebuilds a lookup from its weight would drop the encoding: ``Encoded`` is for those.
 
     Example:
         >>> from pe_kernels import Sinusoidal
@@ -87,7 +140,11 @@ class Embedding(nn.Embedding):
         torch.Size([1, 3, 16])
     """
 
-    _dropout = 0.0  # for older pickles. A subclass may have a dropout of its own.
+    # Defaults for older pickles. A subclass may have attributes of its own by the public names.
+    _dropout = 0.0
+    _seq_dim: int | None = None
+
+    embed_scale = modules.Derived[float](lambda embedding: embedding.scale)  # PEFT reads it
 
     def __init__(
         self,
@@ -102,17 +159,12 @@ class Embedding(nn.Embedding):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         dropout: float = 0.0,
+        seq_dim: int | None = None,
     ) -> None:
         rows = checks.integer("num_embeddings", num_embeddings, 0)
         width = checks.integer("embedding_dim", embedding_dim, 0, MAX_WIDTH)
-        if encoding is not None:
-            if not isinstance(encoding, Encoding):
-                raise checks.wrong_type("encoding", encoding, _ENCODINGS)
-            encoding._spec.check_width("the embedding", width)
-        if isinstance(encoding, Learned) and encoding.embedding_dim != width:
-            raise ValueError(
-                f"the embedding must have {encoding.embedding_dim} channels, got {width}"
-            )
+        check_encoding(encoding)
+        check_width(encoding, width)
         if padding_idx is not None:
             padding_idx = checks.padding_index(padding_idx, rows)
         checks.dtype("dtype", dtype or torch.get_default_dtype(), checks.FLOATS)
@@ -122,6 +174,7 @@ class Embedding(nn.Embedding):
         self.scale = checks.real("scale", scale)
         self.encode_padding = checks.flag("encode_padding", encode_padding)
         self._dropout = checks.probability("dropout", dropout)
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -135,6 +188,7 @@ class Embedding(nn.Embedding):
         encode_padding: bool = True,
         sparse: bool = False,
         dropout: float = 0.0,
+        seq_dim: int | None = None,
     ) -> "Embedding":
         """Use ``weight`` as it is, without copying it. ``freeze=False`` lets it train."""
         embedding = cls(
@@ -148,6 +202,7 @@ class Embedding(nn.Embedding):
             dropout=dropout,
         )
         embedding.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
+        embedding._seq_dim = checks.optional_integer("seq_dim", seq_dim)
         return embedding
 
     def forward(
@@ -156,16 +211,18 @@ class Embedding(nn.Embedding):
         *,
         positions: Tensor | None = None,
         offset: int | Tensor = 0,
-        seq_dim: int = -1,
+        seq_dim: int | None = None,
     ) -> Tensor:
         """``embed`` with this module's weight, encoding and options."""
+        if self._seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
         return embed(
             ids,
             self.weight,
             self.encoding,
             positions=positions,
             offset=offset,
-            seq_dim=seq_dim,
+            seq_dim=seq_dim,  # type: ignore[arg-type]
             scale=self.scale,
             padding_idx=self.padding_idx,
             encode_padding=self.encode_padding,
@@ -174,7 +231,38 @@ class Embedding(nn.Embedding):
         )
 
     def extra_repr(self) -> str:
-        scale = "" if self.scale == 1 else f", scale={self.scale:g}"
-        padding = "" if self.encode_padding else ", encode_padding=False"
-        dropout = f", dropout={self._dropout:g}" if self._dropout else ""
-        return super().extra_repr() + scale + padding + dropout
+        return ", ".join([super().extra_repr(), *describe_options(self)])
+
+    @property
+    def max_norm(self) -> None:
+        """None. Every tool that rebuilds a lookup from its weight reads it, so reading warns."""
+        if self.encoding is not None or self.scale != 1 or self._dropout:
+            encoding = self.encoding
+            only_adds = encoding is None or (not encoding._rotates and encoding._is_fusable())
+            _warn_of_rebuilding(only_adds and not (self.training and self._dropout))
+
+    @max_norm.setter
+    def max_norm(self, value: object) -> None:
+        if value is not None:
+            raise AttributeError(f"max_norm must be None, got {value}. {_USE_ENCODED}")
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        # Torch's parallel styles take every parameter for a lookup's.
+        if name.startswith("encoding."):
+            raise KeyError(f"a tool took {name} for a weight of the lookup. {_USE_ENCODED}")
+        super().register_parameter(name, param)
+
+
+@private.constant
+def _warn_of_rebuilding(only_adds: bool) -> None:
+    """Plain LoRA adds a scaled update to our result, which is right if we only add too."""
+    frame: Any = inspect.currentframe()
+    reader = frame.f_back.f_back.f_locals.get("self")
+    is_lora = type(reader).__module__ == "peft.tuners.lora.layer" and not reader.lora_variant
+    if not (isinstance(reader, Embedding) or (is_lora and only_adds)):
+        warnings.warn(
+            "a tool is using the weight of a pe.Embedding for a lookup of its own, which leaves "
+            "out the encoding, scale or dropout. That is right only for plain LoRA with an "
+            f"encoding that is added. {_USE_ENCODED}",
+            stacklevel=3,
+        )

@@ -4,10 +4,10 @@ from typing import overload
 
 from torch import Tensor
 
-from pe_kernels.core import checks
+from pe_kernels import leaves, unfused
+from pe_kernels.core import checks, modules
 from pe_kernels.core.spec import NONE
 from pe_kernels.encodings import Axial, Rotary
-from pe_kernels.ops import norm_rotate as op
 
 _ENCODINGS = "a Rotary, an Axial of Rotary or None"
 
@@ -46,6 +46,7 @@ def norm_rotate(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@modules.not_scriptable
 def norm_rotate(
     q: Tensor,
     k: Tensor | None,
@@ -64,6 +65,7 @@ def norm_rotate(
 
     With ``norm(x, w) = x * rsqrt(mean(x ** 2) + eps) * (weight_offset + w)``, the result is
     ``encoding(norm(q, q_weight), norm(k, k_weight))``, computed in float32 and rounded once.
+    An encoding with hooks or a ``forward`` of its own is called on the normed tensors.
 
     Args:
         q: ``(..., channels)``, with any strides.
@@ -85,15 +87,20 @@ def norm_rotate(
         >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
         tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
     """
+    norm = (eps, weight_offset, across_heads)
     if encoding is None:
-        text = NONE
-    elif isinstance(encoding, Rotary) or (isinstance(encoding, Axial) and encoding._rotates):
-        text = encoding._text
-    elif isinstance(encoding, Axial):
-        raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
-    else:
+        return leaves.norm_rotate(q, k, q_weight, k_weight, NONE, positions, offset, seq_dim, *norm)
+    if not isinstance(encoding, (Rotary, Axial)):
         raise checks.wrong_type("encoding", encoding, _ENCODINGS)
-    outputs = op.norm_rotate(
-        q, k, q_weight, k_weight, text, positions, offset, seq_dim, eps, weight_offset, across_heads
-    )
-    return outputs[0] if k is None else (outputs[0], outputs[1])
+    if not encoding._rotates:
+        raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
+    seq = seq_dim if encoding._seq_dim is None else leaves.or_own(seq_dim, encoding._seq_dim)
+    if encoding._is_fusable():
+        text = encoding._text
+        return leaves.norm_rotate(q, k, q_weight, k_weight, text, positions, offset, seq, *norm)
+    normed = [
+        leaves.norm_rotate(x, None, weight, None, NONE, None, 0, seq, *norm)
+        for x, weight in ((q, q_weight), (k, k_weight))
+        if x is not None
+    ]
+    return encoding(*normed, **unfused.given(positions, offset, seq_dim))  # type: ignore[no-any-return]

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks, private
+from pe_kernels.core import checks, modules, private, symbols
 from pe_kernels.core.interface import MAX_AXES
 
 __all__ = ["from_mask", "grid", "packed"]
 
 
+@modules.fx_leaf
 def from_mask(mask: Tensor) -> Tensor:
     """Count 0, 1, 2 ... over the true entries of the last dim, and give the others 0.
 
@@ -30,13 +31,14 @@ def from_mask(mask: Tensor) -> Tensor:
     return (real.cumsum(-1) - 1) * real
 
 
+@modules.fx_leaf
 def packed(cu_seqlens: Tensor, total: int) -> Tensor:
     """Positions of sequences laid end to end, restarting at 0 for each.
 
     Args:
         cu_seqlens: ``(sequences + 1,)`` integers that start at 0, never fall, and end at
             ``total`` or before. Tokens past the last entry count as one more sequence.
-        total: The number of tokens.
+        total: The number of tokens. A tensor with no dims is read, which waits for its GPU.
 
     Returns:
         ``(total,)`` int64, on the device of ``cu_seqlens``.
@@ -56,7 +58,7 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
             f"cu_seqlens must have shape (sequences + 1,), got {tuple(cu_seqlens.shape)}"
         )
     edges = cu_seqlens.long()
-    if private.is_free_to_read(edges):
+    if private.is_free_to_read(edges) and not symbols.in_jit_trace():
         _check_edges(edges, total)
     # Sorting gives unchecked entries a defined result, and keeps the lookup in bounds.
     starts = torch.cat((edges.new_zeros(1), edges)).sort().values
@@ -64,6 +66,7 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
     return tokens - starts[torch.searchsorted(starts, tokens, right=True) - 1]
 
 
+@modules.fx_leaf
 def grid(*sizes: int, device: torch.device | str | int | None = None) -> Tensor:
     """The coordinates of every cell of a grid, in row-major order.
 

@@ -17,24 +17,27 @@ SIGNATURES = {
     "embed": f"ids, weight, encoding, *, {PLACE}, seq_dim=-1, scale=1.0, padding_idx=None, "
     "encode_padding=True, sparse=False, dropout=0.0",
     "Embedding": "num_embeddings, embedding_dim, encoding, *, scale=1.0, padding_idx=None, "
-    "encode_padding=True, sparse=False, device=None, dtype=None, dropout=0.0",
-    "Embedding.forward": f"self, ids, *, {PLACE}, seq_dim=-1",
+    "encode_padding=True, sparse=False, device=None, dtype=None, dropout=0.0, seq_dim=None",
+    "Embedding.forward": f"self, ids, *, {PLACE}, seq_dim=None",
     "Embedding.from_pretrained": "weight, encoding, *, freeze=True, scale=1.0, padding_idx=None, "
-    "encode_padding=True, sparse=False, dropout=0.0",
+    "encode_padding=True, sparse=False, dropout=0.0, seq_dim=None",
+    "Encoded": "lookup, encoding, *, scale=1.0, encode_padding=True, dropout=0.0, seq_dim=None",
+    "Encoded.forward": f"self, ids, *, {PLACE}, seq_dim=None",
     "Sinusoidal": "dim, *, base=10000.0, layout='interleaved', cos_first=False, shift=None, "
-    "frequencies=None, gain=1.0",
+    "frequencies=None, gain=1.0, seq_dim=None",
     "Sinusoidal.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
     "Sinusoidal.table": "self, positions, *, dtype=torch.float32",
-    "Rotary": "dim, *, layout, base=10000.0, frequencies=None, gain=1.0, start=None, axes=None",
+    "Rotary": "dim, *, layout, base=10000.0, frequencies=None, gain=1.0, start=None, axes=None, "
+    "seq_dim=None",
     "Rotary.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None",
-    "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None",
-    "Axial": "*encodings, axes=None",
+    "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None, seq_dim=None",
+    "Axial": "*encodings, axes=None, seq_dim=None",
     "Axial.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, scale=None, dropout=0.0",
     "Axial.table": "self, positions, *, dtype=torch.float32",
-    "Learned": "num_positions, dim, *, device=None, dtype=None",
+    "Learned": "num_positions, dim, *, device=None, dtype=None, seq_dim=None",
     "Learned.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
-    "Learned.from_pretrained": "weight, freeze=True",
-    "Normalized": "length",
+    "Learned.from_pretrained": "weight, freeze=True, *, seq_dim=None",
+    "Normalized": "length, *, seq_dim=None",
     "Normalized.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
     "norm_rotate": "q, k, encoding, q_weight=None, k_weight=None, *, eps=1e-06, "
     f"weight_offset=0.0, across_heads=False, {PLACE}, seq_dim=None",
@@ -56,11 +59,12 @@ SCHEMAS = [
     "encode(Tensor x, Tensor? k, Tensor? ids, Tensor? table, Tensor? positions, Tensor? offsets, "
     "SymInt offset, str encoding, int? seq_dim=None, float scale=1., int? padding_idx=None, "
     "bool encode_padding=True, bool sparse=False, bool inverse=False, str? backend=None, "
-    "float dropout=0., Tensor? seed=None, Tensor? token_numbers=None) -> Tensor[]",
+    "float dropout=0., Tensor? seed=None, Tensor? token_numbers=None, "
+    "Tensor? scales=None) -> Tensor[]",
     "sum_rows(Tensor grad, Tensor ids, SymInt num_rows, ScalarType dtype, float scale=1., "
     "SymInt? padding_idx=None, str? backend=None, float dropout=0., Tensor? seed=None, "
     "Tensor? token_numbers=None, str? rotation=None, Tensor? positions=None, Tensor? offsets=None, "
-    "SymInt offset=0, int? seq_dim=None) -> Tensor",
+    "SymInt offset=0, int? seq_dim=None, Tensor? scales=None) -> Tensor",
     "norm_rotate(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? positions, "
     "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, "
     "float eps=9.9999999999999995e-07, float weight_offset=0., bool across_heads=False, "

@@ -37,16 +37,32 @@ const Kernels& kernels_up_to([[maybe_unused]] int64_t cap) {
   return kernels_baseline;
 }
 
-// Faulting in a fresh output 4 KB at a time costs more than computing it.
-void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+// Faulting in a fresh output 4 KB at a time costs more than computing it. The advice is taken back
+// when the output is written, or it would hold for whatever the allocator puts there next.
+class HugePages {
+ public:
+  HugePages(const Target& target, void* data, int64_t bytes) {
+    constexpr uintptr_t kHuge = 2 << 20;
+    if (!target.huge_pages || !data) return;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+    begin_ = (address + kHuge - 1) / kHuge * kHuge;
+    end_ = (address + bytes) / kHuge * kHuge;
+    advise(true);
+  }
+  HugePages(const HugePages&) = delete;
+  ~HugePages() { advise(false); }
+
+ private:
+  void advise([[maybe_unused]] bool wanted) const {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHuge = 2 << 20;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHuge - 1) / kHuge * kHuge;
-  const uintptr_t end = (address + bytes) / kHuge * kHuge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    if (begin_ >= end_) return;
+    madvise(reinterpret_cast<void*>(begin_), end_ - begin_,
+            wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
-}
+  }
+
+  uintptr_t begin_ = 0, end_ = 0;
+};
 
 template <class Work>
 Status in_parallel(int64_t bytes, Work work) {
@@ -82,14 +98,14 @@ Status group_tokens(const RowSums& a, const Id* ids, int64_t* starts, int64_t* o
   return kOk;
 }
 
-Status norm_in_parallel(const Norm& a, const Kernels& kernels) {
-  int64_t total = 0;
-  for (const NormSide& x : a.sides) {
-    const int64_t bytes = x.batch * x.length * x.heads * a.g.width * element_size(a.g.type);
-    if (x.out) ask_for_huge_pages(x.out, bytes);
-    total += bytes;
-  }
-  return in_parallel(total,
+Status norm_in_parallel(const Norm& a, const Target& target) {
+  const auto bytes = [&](const NormSide& x) {
+    return x.batch * x.length * x.heads * a.g.width * element_size(a.g.type);
+  };
+  const auto& [q, k] = a.sides;
+  const HugePages for_q(target, q.out, bytes(q)), for_k(target, k.out, bytes(k));
+  const Kernels& kernels = kernels_up_to(target.instruction_set);
+  return in_parallel(bytes(q) + bytes(k),
                      [&](int part, int parts) { return kernels.norm_rotate(a, part, parts); });
 }
 
@@ -122,23 +138,23 @@ PE_EXPORT const char* pe_instruction_set(int64_t cap) { return kernels_up_to(cap
 
 PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
                         const EncodeBuffers* buffers, const Target* target) {
-  const Geometry g = geometry_of(*options, *sizes, *buffers);
+  Geometry g = geometry_of(*options, *sizes, *buffers);
   const Buffers io = buffers_of(*buffers);
-  int64_t total = 0;
-  for (int n = 0; n < 2; ++n) {
-    const Operand& x = g.operands[n];
-    const int64_t bytes = x.batch * x.heads * g.length * g.width * element_size(g.type);
-    ask_for_huge_pages(io.out[n], bytes);
-    total += bytes;
-  }
+  if (io.scales) g.scale = narrowed(*io.scales);
+  const auto bytes = [&](const Operand& x) {
+    return x.batch * x.heads * g.length * g.width * element_size(g.type);
+  };
+  const auto& [x, k] = g.operands;
+  const HugePages for_x(*target, io.out[0], bytes(x)), for_k(*target, io.out[1], bytes(k));
   const Kernels& kernels = kernels_up_to(target->instruction_set);
-  return in_parallel(total,
+  return in_parallel(bytes(x) + bytes(k),
                      [&](int part, int parts) { return kernels.encode(g, io, part, parts); });
 }
 
 PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
                           const SumBuffers* buffers, const Target* target) {
-  const RowSums a = sums_of(*options, *sizes, *buffers);
+  RowSums a = sums_of(*options, *sizes, *buffers);
+  if (a.scales) a.scale = narrowed(*a.scales);
   const std::unique_ptr<int64_t[]> memory(new (std::nothrow) int64_t[a.num_rows + 2 + a.tokens]);
   if (!memory) return kNoMemory;
   int64_t *starts = memory.get(), *order = starts + a.num_rows + 2;
@@ -148,7 +164,7 @@ PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
                             : group_tokens(a, static_cast<const int32_t*>(ids), starts, order);
   if (status) return status;
   const int64_t row_bytes = a.g.width * element_size(a.out_type);
-  ask_for_huge_pages(a.out, a.num_rows * row_bytes);
+  const HugePages for_out(*target, a.out, a.num_rows * row_bytes);
   const Kernels& kernels = kernels_up_to(target->instruction_set);
   return in_parallel((a.num_rows + a.tokens) * row_bytes, [&](int part, int parts) {
     return kernels.sum_rows(a, {starts, order}, part, parts);
@@ -157,15 +173,14 @@ PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
 
 PE_EXPORT int pe_norm_rotate(const NormOptions* options, const NormSizes* sizes,
                              const NormBuffers* buffers, const Target* target) {
-  return norm_in_parallel(norm_of(*options, *sizes, *buffers),
-                          kernels_up_to(target->instruction_set));
+  return norm_in_parallel(norm_of(*options, *sizes, *buffers), *target);
 }
 
 PE_EXPORT int pe_norm_rotate_backward(const NormOptions* options, const NormSizes* sizes,
                                       const NormGradientBuffers* buffers, const Target* target) {
   const Norm a = gradient_of(*options, *sizes, *buffers);
   const Kernels& kernels = kernels_up_to(target->instruction_set);
-  if (const Status status = norm_in_parallel(a, kernels)) return status;
+  if (const Status status = norm_in_parallel(a, *target)) return status;
   const int64_t floats = (sizes->q.partial_rows + sizes->k.partial_rows) * a.g.width;
   return in_parallel(floats / 8, [&](int part, int parts) {  // few of the rows are in use
     kernels.sum_weights(a, part, parts);

@@ -125,6 +125,7 @@ PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling
   Terms terms(g, io, channel, walk.b, walk.s);
   const bool drops = kMayDrop && (kSource != kEither || io.seed);
   const uint64_t seed = drops ? *io.seed : 0;
+  const float scale = scale_of(g.scale, io.scales);
   float term[V] = {};
   if constexpr (!kAlongSeq) terms.next(g, io, 0, term);
   PE_ROLLED for (; walk.left > 0; walk.left -= kInFlight) {
@@ -141,7 +142,7 @@ PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling
       float y[V];
       // Adding -0 changes nothing, not even the sign of a zero.
       PE_UNROLL for (int i = 0; i < V; ++i) {
-        y[i] = fmaf(x[r][i], g.scale, unencoded[r] ? -0.0f : term[i]);
+        y[i] = fmaf(x[r][i], scale, unencoded[r] ? -0.0f : term[i]);
       }
       if (drops) {
         const uint64_t offset = walk.out - static_cast<T*>(io.out[0]);

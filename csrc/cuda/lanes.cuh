@@ -60,6 +60,8 @@ PE_INLINE void load_floats(const void* data, int64_t at, float* values) {
   PE_UNROLL for (int i = 0; i < V; ++i) values[i] = packet[i];
 }
 
+PE_INLINE float scale_of(float number, const float* tensor) { return tensor ? *tensor : number; }
+
 PE_INLINE int lane_index() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
 template <class Index = uint64_t>

@@ -54,6 +54,7 @@ PE_INLINE void generate(const Geometry& g, const Buffers& io, int64_t b, int64_t
                         const PairLane& lane, float* cos, float* sin) {
   constexpr int kHalfLane = V > 1 ? V / 2 : 1, kPiece = kRagged ? 1 : kHalfLane;
   const uint64_t whole = kPositions == kIntegers ? read_position<kIntegers>(g, io, b, s).whole : 0;
+  const float scale = scale_of(g.scale, io.scales);
   const float unit = g.inverse ? -kRadiansPerUnit : kRadiansPerUnit;
   PE_UNROLL for (int first = 0; first < V; first += kPiece) {
     const int slot = lane.slots[first / kHalfLane] + first % kHalfLane;
@@ -67,7 +68,7 @@ PE_INLINE void generate(const Geometry& g, const Buffers& io, int64_t b, int64_t
         angle = waves.angle(i, whole, unit);
       } else {
         angle = angles[i] * (g.inverse ? -1.0f : 1.0f);
-        gain *= g.scale;
+        gain *= scale;
       }
       cos[first + i] = gain * fast_cos(angle);
       sin[first + i] = gain * fast_sin(angle);

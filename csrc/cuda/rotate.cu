@@ -39,7 +39,7 @@ PE_KERNEL rotate(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Til
     if (lane.turns && !unencoded[r]) {
       turn<V, kAdjacent>(y, cos, sin);
     } else if (!kLean) {
-      PE_UNROLL for (int i = 0; i < 2 * V; ++i) y[i] *= g.scale;
+      PE_UNROLL for (int i = 0; i < 2 * V; ++i) y[i] *= scale_of(g.scale, io.scales);
     }
     if (!kLean && io.seed) {
       const uint64_t index = index_at(g, io, walk.out - static_cast<T*>(io.out[0]));

@@ -94,7 +94,7 @@ PE_KERNEL sum_chunks(PE_ARGUMENT SortedSums a) {
       if (continued || following[r] == id) {
         lane.store(a.partials + (2 * chunk + !continued) * a.g.width, sum);
       } else if (!outside(id, a.num_rows) && id != a.skipped_id) {
-        PE_UNROLL for (int i = 0; i < N; ++i) sum[i] *= a.scale;
+        PE_UNROLL for (int i = 0; i < N; ++i) sum[i] *= scale_of(a.scale, a.scales);
         const int64_t row = id * a.g.width;
         if (a.out_type == kFloat32) lane.store(static_cast<float*>(a.out) + row, sum);
         if (a.out_type == kBfloat16) lane.store(static_cast<BFloat16*>(a.out) + row, sum);
@@ -128,7 +128,7 @@ PE_INLINE void join_partials(const SortedSums& a, int chunk, int channel) {
     }
   }
   sum_in_block<V>(sum, kWarp);
-  PE_UNROLL for (int i = 0; i < V; ++i) sum[i] *= a.scale;
+  PE_UNROLL for (int i = 0; i < V; ++i) sum[i] *= scale_of(a.scale, a.scales);
   if (inside && threadIdx.y == 0) store_as<V>(a.out_type, a.out, id * a.g.width + channel, sum);
 }
 

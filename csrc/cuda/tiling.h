@@ -67,14 +67,14 @@ static inline int64_t row_stride_bits(const Geometry& g) {
   return bits;
 }
 
-static inline bool is_usual(const Geometry& g, bool along_seq) {
+static inline bool is_usual(const Geometry& g, const Buffers& io, bool along_seq) {
   int64_t size_bits = g.rows | row_stride_bits(g);
   for (const Operand& x : g.operands) {
     size_bits |= x.in_batch | x.in_seq | x.in_head | x.batch * x.heads * g.length;
   }
   const bool real = g.position_type == kFloat32 || g.position_type == kFloat64;
   if (g.axes > 1 || real || size_bits >= 1 << 29) return false;
-  if (g.kind == kRotary) return g.id_type == kAbsent && g.scale == 1;
+  if (g.kind == kRotary) return g.id_type == kAbsent && g.scale == 1 && !io.scales;
   if (along_seq && (g.offset_seq != 0 || g.position_type == kInt32)) return false;
   return g.kind == kSinusoidal && g.unit_gain && g.unencoded_id < 0 && g.id_type != kInt32;
 }
@@ -121,7 +121,7 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
                 has_wide_runs(g, packet, &tiling.pairing);
   // Walking across the rows that share a position pays only if there are a few.
   tiling.along_seq = g.kind != kRotary && g.operands[0].heads < least(4, g.length);
-  tiling.lean = tiling.wide && !io.token_numbers && is_usual(g, tiling.along_seq);
+  tiling.lean = tiling.wide && !io.token_numbers && is_usual(g, io, tiling.along_seq);
 
   const int64_t per_lane = tiling.wide ? packet : 1;
   const int64_t lanes = g.run_count ? lanes_of_runs(g, per_lane) : g.width / per_lane;

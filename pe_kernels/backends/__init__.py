@@ -17,7 +17,7 @@ from pe_kernels.core import checks
 NAMES = ("cpp", "triton", "cuda", "reference")
 _CHOICES = ("auto", *NAMES)
 _PREFERENCE = {"cpu": ("cpp",), "cuda": ("cuda", "triton")}
-_DEFAULT = os.environ.get("PE_KERNELS_BACKEND") or "auto"
+_DEFAULT = os.environ.get("PE_KERNELS_BACKEND", "").strip().lower() or "auto"
 
 
 class _State(threading.local):
@@ -67,6 +67,13 @@ def _resolve(choice: str, device: torch.device, dtypes: Sequence[torch.dtype]) -
     if reasons:
         _warn_once("; ".join(reasons))
     return "reference"
+
+
+def check_default() -> None:
+    """Raises if ``PE_KERNELS_BACKEND`` names no backend, or one that cannot run here."""
+    name = checks.choice("PE_KERNELS_BACKEND", _DEFAULT, _CHOICES)
+    if name != "auto" and (problem := get(name).missing()):
+        raise RuntimeError(f"PE_KERNELS_BACKEND asks for {name}, which is not available: {problem}")
 
 
 def select(choice: str | None, device: torch.device, dtypes: Sequence[torch.dtype]) -> Backend:

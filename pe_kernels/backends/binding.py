@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pe_kernels.backends.constants import NO_CONSTANTS, Constants
-from pe_kernels.core import interface
+from pe_kernels.core import interface, private
 from pe_kernels.core.interface import Constant, Input, Kernel, Output
 from pe_kernels.core.unrolling import unrolled
 
@@ -41,10 +41,13 @@ class Binding:
                 values.append("0")
             elif role == Constant:
                 values.append(str(next(constants).data_ptr()))  # the result keeps it alive
+            elif role == Input:
+                values.append(f"address({source})")
             else:
-                values.append(f"{source}.data_ptr()" if role in (Input, Output) else source)
+                values.append(f"{source}.data_ptr()" if role == Output else source)
         return self._calling(pack, values)
 
     def _calling(self, function: Callable[..., Any], values: list[str]) -> Callable[..., Any]:
         expression = f"function({', '.join(values)})"
-        return unrolled("call, outputs", expression, function=function, constants=self.constants)
+        names = {"function": function, "constants": self.constants, "address": private.address}
+        return unrolled("call, outputs", expression, (), **names)

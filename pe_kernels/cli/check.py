@@ -10,7 +10,6 @@ from torch import Tensor
 
 import pe_kernels as pe
 from pe_kernels import backends
-from pe_kernels.backends import cpp
 
 _WIDTH, _LENGTH = 64, 40
 _OFFSET = 2**24  # where a float32 angle is noise and a float64 one is still within 1e-8
@@ -84,6 +83,14 @@ def check() -> bool:
         f"pe_kernels {pe.__version__}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, Triton {triton}"
     )
+    try:
+        backends.get("cpp")  # reads its settings
+        backends.check_default()
+    except (ValueError, RuntimeError) as error:
+        print(f"FAILED: {error}")
+        return False
+    from pe_kernels.backends import cpp
+
     passed = True
     for name in backends.NAMES:
         backend = backends.get(name)

@@ -1,1 +1,1 @@
-"""Reads transformers configs for ``Rotary.from_config``, without importing transformers."""
+"""Reads the configs of published models for ``Rotary.from_config``, without their libraries."""

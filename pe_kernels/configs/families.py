@@ -10,44 +10,81 @@ _BASE = {"rope_theta": 10_000.0}
 _HALF = {"partial_rotary_factor": 0.5}
 _QUARTER = {"partial_rotary_factor": 0.25}
 _GEMMA3 = {"head_dim": 256, "rope_theta": 1_000_000.0, "rope_local_base_freq": 10_000.0}
+_SCALES_FULL_ATTENTION = {"yarn_only_types": ["full_attention"]}
 
-# Each entry: model types, then the values of the keys that their configs may omit.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _7B | _BASE | {"max_position_embeddings": 2048},
-    "mistral qwen2": _7B | _BASE,
-    "qwen3": _BASE | {"head_dim": 128},
-    "falcon esm": _BASE,
-    "gemma gemma2": _BASE | {"head_dim": 256},
-    "gemma3 gemma3n": _GEMMA3,
-    "gemma4": {"head_dim": 256, "global_head_dim": 512},
-    "gptj codegen": _BASE | {"rotary_dim": 64},
-    "gpt_neox stablelm": _BASE | _QUARTER,
-    "phi persimmon nemotron recurrent_gemma glm4_moe bamba": _BASE | _HALF,
-    "glm glm4": _BASE | _HALF | {"head_dim": 128},
-    "qwen3_next": _QUARTER,
-    "qwen2_vl qwen2_5_vl qwen2_5_omni qwen2_5_omni_talker paddleocr_vl": {
-        "mrope_section": [16, 24, 24]
-    },
-    "glm4v glm_ocr glm_image": {"mrope_section": [8, 12, 12]},
-    "glm4v_moe": _HALF | {"mrope_section": [8, 12, 12]},
-    "qwen3_vl qwen3_vl_moe qwen3_omni_moe qwen3_omni_moe_talker cosmos3_edge hy_v4_vl": {
-        "mrope_section": [24, 20, 20],
-        "mrope_interleaved": True,
-    },
-    "cohere_compass": {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
-    "qwen3_5 qwen3_5_moe": _QUARTER | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
-    "qwen4 qwen4_exp qwen4_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
-}
-DEFAULTS = {name: values for names, values in _DEFAULTS.items() for name in names.split()}
+
+def _by_name(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {name: values for names, values in table.items() for name in names.split()}
+
+
+# Each entry: model types of transformers, then the values of the keys that their configs may omit.
+DEFAULTS = _by_name(
+    {
+        "llama": _7B | _BASE | {"max_position_embeddings": 2048},
+        "mistral qwen2": _7B | _BASE,
+        "qwen3": _BASE | {"head_dim": 128},
+        "falcon esm olmo phi3 gpt_neox_japanese": _BASE,
+        "gemma gemma2": _BASE | {"head_dim": 256},
+        "gemma3 gemma3n": _GEMMA3,
+        "gemma4": {"head_dim": 256, "global_head_dim": 512},
+        "modernbert modernbert-decoder": {"rope_theta": 160_000.0, "local_rope_theta": 10_000.0},
+        "gptj codegen": _BASE | {"rotary_dim": 64},
+        "gpt_neox stablelm": _BASE | _QUARTER,
+        "phi persimmon nemotron recurrent_gemma glm4_moe bamba": _BASE | _HALF,
+        "glm glm4": _BASE | _HALF | {"head_dim": 128},
+        "qwen3_next": _QUARTER,
+        "deepseek_v2 deepseek_v3": _BASE | {"qk_rope_head_dim": 64},
+        "deepseek_v4": {"compress_rope_theta": 160_000.0, "partial_rotary_factor": 0.125},
+        "minicpm3": _BASE | {"qk_rope_head_dim": 32},
+        "olmo3 step3p7": _SCALES_FULL_ATTENTION,
+        "llama4": {"attention_chunk_size": 8192, "no_rope_layer_interval": 4},
+        "granitemoehybrid": {"position_embedding_type": "nope"},
+        "nomic_bert": {"max_trained_positions": 2048},
+        "qwen2_vl qwen2_5_vl qwen2_5_omni qwen2_5_omni_talker paddleocr_vl": {
+            "mrope_section": [16, 24, 24]
+        },
+        "glm4v glm_ocr glm_image": {"mrope_section": [8, 12, 12]},
+        "glm4v_moe": _HALF | {"mrope_section": [8, 12, 12]},
+        "qwen3_vl qwen3_vl_moe qwen3_omni_moe qwen3_omni_moe_talker cosmos3_edge hy_v4_vl": {
+            "mrope_section": [24, 20, 20],
+            "mrope_interleaved": True,
+        },
+        "cohere_compass": {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+        "qwen3_5 qwen3_5_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        | _QUARTER,
+        "qwen4 qwen4_exp qwen4_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    }
+)
+# Likewise for models that ship their own code.
+REMOTE_DEFAULTS = _by_name(
+    {
+        "internlm internlm2 minicpm deepseek qwen phi-msft mixformer-sequential": _BASE,
+        "refinedweb refinedwebmodel aquila xverse orion skywork": _BASE,
+        "openelm plamo plamo2 hf_olmo": _BASE,
+        "chatglm": _BASE | _HALF,
+    }
+)
 
 # Their unscaled rotation covers the whole head, whatever partial_rotary_factor says.
 WHOLE_HEAD = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
 # Their configs hold a rotary_dim that their code never reads.
 IGNORES_ROTARY_DIM = ("minimax_m3_vl",)
+TURNS_THE_END = ("deepseek_v4",)
 # They saved LongRoPE under the name "yarn".
 YARN_IS_LONGROPE = ("phi3", "phi4_multimodal")
-# Their rope_scaling leaves sliding-window layers alone.
-SCALES_FULL_ATTENTION = ("olmo3",)
 CLOCKWISE = ("nanochat",)
+LEARNS_FREQUENCIES = ("mistral_large4",)
+# The rope beside their text model is not meant for it.
+HAS_ANOTHER_ROPE = ("fuyu", "molmo3", "musicflamingo")
+
+# Their full-attention layers do not rotate.
+ROTATES_WINDOWS = ("afmoe", "beam", "cohere2", "ergo", "flint", "kolibri1_1", "lara_mini")
+# The same, unless sliding_window is null.
+ROTATES_WINDOWS_IF_ANY = ("exaone4", "exaone4_5", "exaone_moe", "kolibri1")
+# They have sliding-window layers even if their config does not mention any.
+HAS_WINDOWS = ("gemma2", "gpt_oss", "mistral", *ROTATES_WINDOWS, *ROTATES_WINDOWS_IF_ANY)
+
+# Their configs may hold a rope_theta that their code never reads.
+NO_ROTATION = ("nemotron_h", "jamba", "zamba", "kimi_linear", "glm5_next")
 # Their configs look ordinary, but their code shares channels among axes in its own way.
 UNSUPPORTED = ("ernie4_5_vl_moe", "ernie4_5_moe_vl", "hunyuan_vl", "neomme", "musicflamingo")

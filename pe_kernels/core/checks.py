@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pe_kernels.core import symbols
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -21,25 +24,45 @@ def wrong_type(name: str, value: object, allowed: str) -> TypeError:
 def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
     """An int in ``[low, high]``. A symbolic one, met while tracing, passes as it is."""
     if type(value) is not int:
-        if isinstance(value, torch.SymInt):
-            return value  # type: ignore[return-value]
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise wrong_type(name, value, "an int")
-        value = int(value)
+        value = _as_int(name, value)
+        if type(value) is not int:
+            return value  # type: ignore[no-any-return]
+    if is_dynamo_compiling() and symbols.varies(value):
+        return value
     if not low <= value <= high:
         raise ValueError(f"{name} must be in [{low}, {high}], got {value}")
-    return value  # type: ignore[no-any-return]
+    return value
+
+
+def _as_int(name: str, value: Any) -> Any:
+    number = value
+    if isinstance(value, Tensor) and value.dim() == 0 and value.dtype in INTEGERS:
+        if symbols.in_jit_trace():  # which gives sizes as tensors
+            return value
+        number = value.item()
+    elif symbols.is_numpy_scalar(value):
+        number = value.item()
+    if isinstance(number, torch.SymInt):
+        return number
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral):
+        raise wrong_type(name, value, "an int")
+    return int(number)
+
+
+def optional_integer(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value)
 
 
 def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, bool) or not isinstance(
-        value, (numbers.Real, torch.SymInt, torch.SymFloat)
+    number = value.item() if symbols.is_numpy_scalar(value) else value
+    if isinstance(number, bool) or not isinstance(
+        number, (numbers.Real, torch.SymInt, torch.SymFloat)
     ):
         raise wrong_type(name, value, "a real number")
     try:
-        return float(value)
+        return float(number)
     except OverflowError:
         raise ValueError(f"{name} must fit a float64, got {value}") from None
 
@@ -65,9 +88,11 @@ def probability(name: str, value: Any) -> float:
     return number
 
 
-def flag(name: str, value: object) -> bool:
+def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
+    if symbols.is_numpy_scalar(value) and isinstance(value.item(), bool):
+        return bool(value)
     raise wrong_type(name, value, "a bool")
 
 
@@ -116,6 +141,19 @@ def operand(
     dtype(f"the dtype of {name}", value.dtype, dtypes)
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, like the input, got {value.device}")
+
+
+def allocated(name: str, x: Tensor) -> None:
+    """FSDP, for one, frees the memory of a tensor and leaves its sizes."""
+    if x.numel() == 0 or x.is_meta:
+        return
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    needed, held = (x.storage_offset() + reach + 1) * x.itemsize, x.untyped_storage().nbytes()
+    if held < needed:
+        raise RuntimeError(
+            f"{name} must have its data allocated, got a storage of {held} bytes where its shape "
+            f"{tuple(x.shape)} needs {needed}. FSDP frees a weight outside its module's forward"
+        )
 
 
 def padding_index(value: object, rows: int) -> int:

@@ -88,6 +88,7 @@ class Target(NamedTuple):
     """Where a kernel runs: its last argument."""
 
     instruction_set: int = 0  # the best that a CPU kernel may use
+    huge_pages: int = 0  # whether a CPU kernel asks for them, for a large output
     stream: Address = 0  # of the current GPU
     busy_threads: int = 0  # a GPU's walks shorten until there are about this many
 
@@ -186,6 +187,7 @@ class EncodeBuffers(NamedTuple):
     offsets: Input
     seed: Input
     token_numbers: Input  # in the output's memory order; without them a token's is its place there
+    scales: Input  # one float32, in place of scale
     out: Output
     k_out: Output
     waves: Constant
@@ -244,6 +246,7 @@ class SumBuffers(NamedTuple):
     offsets: Input
     seed: Input
     token_numbers: Input  # contiguous
+    scales: Input
     out: Output
     sorted_ids: Output
     order: Output

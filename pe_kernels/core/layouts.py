@@ -1,9 +1,12 @@
 """How outputs lie in memory: dense, channels innermost, other dims in the input's order."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from pe_kernels.core.symbols import at_least_one, holds
 
 # A shape, its strides and a dtype.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -15,24 +18,31 @@ def memory_order(x: Tensor) -> Sequence[int]:
 
 
 def _order(x: Tensor, shape: tuple[int, ...]) -> Sequence[int]:
-    dims = range(len(shape) - 1)
-    if x.is_contiguous():
-        return dims
-    strides = x.stride()
-    if 1 not in shape and 0 not in strides:
-        return sorted(dims, key=strides.__getitem__, reverse=True)
+    dims, strides = range(len(shape) - 1), x.stride()
+    if type(sum(shape) + sum(strides)) is int:
+        if x.is_contiguous():
+            return dims
+        if 1 not in shape and 0 not in strides:
+            return sorted(dims, key=strides.__getitem__, reverse=True)
     order = list(dims)
-    movable = [dim for dim in dims if shape[dim] != 1 and strides[dim] != 0]
-    ranked = sorted(movable, key=strides.__getitem__, reverse=True)
-    for n, place in enumerate(movable):
-        order[place] = ranked[n]
+    movable = [dim for dim in dims if not (holds(shape[dim] == 1) or holds(strides[dim] == 0))]
+    inner_last = functools.cmp_to_key(lambda a, b: -_is_larger(strides[a], strides[b]))  # type: ignore[call-overload]
+    for place, dim in zip(movable, sorted(movable, key=inner_last), strict=True):
+        order[place] = dim
     return order
+
+
+def _is_larger(stride: int, other: int) -> bool:
+    """A stride that holds a data-dependent length is known only as a multiple of others."""
+    if holds(stride <= other):
+        return False
+    return holds(stride > other) or holds(stride % other == 0)
 
 
 def dense(shape: tuple[int, ...], order: Sequence[int], dtype: torch.dtype) -> Layout:
     strides, stride, size = [1] * len(shape), 1, shape[-1]
     for dim in reversed(order):
-        stride = stride * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
+        stride = stride * ((size or 1) if type(size) is int else at_least_one(size))
         strides[dim], size = stride, shape[dim]
     return shape, tuple(strides), dtype
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,6 +33,7 @@ _function_modes = _find("_C._is_torch_function_mode_enabled")
 _transforms = _find("_C._are_functorch_transforms_active")
 _tracing = _find("_C._is_tracing")
 _has_dual_level = _find("autograd.forward_ad._current_level") is not None
+_find("autograd.profiler._is_profiler_enabled")
 dispatch_keys = _find("_C._dispatch_keys")
 key_bits = _find("_C.DispatchKeySet.raw_repr")
 # Keys that say where a tensor lives or how it is tracked, but not how its memory is to be read.
@@ -59,6 +60,7 @@ def needs_dispatcher() -> bool:
         or _transforms()
         or _tracing()
         or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
     )
 
 
@@ -90,6 +92,9 @@ def _exclude_autograd() -> Any:
 below_autograd: Callable[[], Any] = _find("_C._AutoDispatchBelowAutograd") or _exclude_autograd
 is_view: Callable[[Tensor], bool] = _find("Tensor._is_view") or (lambda x: True)
 
+# Where a tensor's data is, for reading. Torch 2.11 has only the way that copies a lazy clone.
+address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+
 # What Inductor's code allocates with, from a shape, strides and a dtype. It takes half the time.
 empty_on_cpu: Callable[..., Tensor] | None = _find("_C._dynamo.guards._empty_strided_cpu")
 
@@ -115,6 +120,43 @@ def constant(function: Function) -> Function:
     """``torch.compiler.assume_constant_result``, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has any for its calls, or might."""
+    try:
+        return bool(
+            module._forward_pre_hooks
+            or module._forward_hooks
+            or module._backward_pre_hooks
+            or module._backward_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def jagged_dim(x: Tensor) -> int:
+    found: int | None = getattr(x, "_ragged_idx", None)
+    return found or next(dim for dim, size in enumerate(x.shape) if type(size) is not int)
+
+
+def length_bounds(x: Tensor) -> dict[str, Any]:
+    """Those that a jagged tensor remembers. Attention would wait for a GPU to find them again."""
+    return {name: getattr(x, f"_maybe_{name}", None) for name in ("min_seqlen", "max_seqlen")}
+
+
+def is_cut_in_mesh_order(x: Tensor) -> bool:
+    """Whether each dim of a DTensor that several dims of its mesh shard is cut in their order."""
+    order = getattr(getattr(x, "_spec", None), "shard_order", None) or ()
+    return all(list(each.mesh_dims) == sorted(each.mesh_dims) for each in order)
+
+
+def mark_cacheable(function: Callable[..., Any], version: str) -> None:
+    """Lets compiled graphs that hold an ``allow_in_graph`` function be cached."""
+    from torch._inductor import config
+
+    marked = getattr(config, "unsafe_marked_cacheable_functions", {})
+    marked[f"{function.__module__}.{function.__name__}"] = version
 
 
 def libtorch() -> ctypes.CDLL:

@@ -11,7 +11,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pe_kernels.core import angles, checks
+from pe_kernels.core import angles, checks, private, symbols
 from pe_kernels.core.interface import MAX_AXES, MAX_RUNS, Kind, Pairing, Run
 
 MAX_WIDTH = 65536
@@ -57,7 +57,7 @@ class Block:
         put("base", checks.positive("base", self.base))
         put("gain", checks.finite("gain", self.gain))
         checks.choice("layout", self.layout, LAYOUTS)
-        checks.flag("cos_first", self.cos_first)
+        put("cos_first", checks.flag("cos_first", self.cos_first))
         if self.shift is not None:
             put("shift", checks.finite("shift", self.shift))
         if self.frequencies is not None:
@@ -146,6 +146,10 @@ class Spec:
         named = [max(block.axes, default=0) for block in self.blocks if block.axes is not None]
         return max(named) + 1 if named else None
 
+    @functools.cached_property
+    def ladder(self) -> tuple[float, ...]:
+        return tuple(each for block in self.blocks for each in block.ladder)
+
     def waves(self) -> Waves:
         """One per pair for a rotation, one per channel for a sinusoid."""
         expand = Block.pairs if self.kind == "rotary" else Block.channels
@@ -210,6 +214,26 @@ def parse(text: str) -> Spec:
         raise ValueError(
             f"encoding must describe an encoding, got {text[:200]!r}: {error}"
         ) from None
+
+
+# Dynamo cannot trace JSON, so what a compiled function needs of a text is folded into a constant.
+
+
+def describe(kind: str, block: tuple[Any, ...] = (), start: Any = None, length: Any = None) -> str:
+    """The text of a ``Spec`` with at most one block, which is given as its fields."""
+    return _text(kind, *(symbols.constant(each) for each in (block, start, length)))
+
+
+@private.constant
+def _text(kind: str, block: tuple[Any, ...], start: Any, length: Any) -> str:
+    return Spec(kind, (Block(*block),) if block else (), start, length).text()
+
+
+@private.constant
+def field(text: str, name: str) -> Any:
+    """An attribute of the ``Spec``, or else of its first block."""
+    spec = parse(text)
+    return getattr(spec if hasattr(spec, name) else spec.blocks[0], name)
 
 
 NONE = Spec("none").text()

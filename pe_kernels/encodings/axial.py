@@ -1,15 +1,20 @@
 """Several encodings side by side, each reading one axis."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks
-from pe_kernels.core.spec import Spec
+from pe_kernels import leaves
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.core.interface import MAX_RUNS
+from pe_kernels.core.modules import Argument
+from pe_kernels.core.spec import Spec, changed_fields, field, parse
 from pe_kernels.encodings.base import Periodic
-from pe_kernels.encodings.rotary import Rotary, rotate
+from pe_kernels.encodings.rotary import Rotary
 from pe_kernels.encodings.sinusoidal import Sinusoidal
 
 
@@ -19,19 +24,29 @@ class Axial(Periodic):
     Positions are required, and end in a dim with one entry per axis.
 
     Args:
-        encodings: All ``Sinusoidal``, or all ``Rotary`` without ``start`` or ``axes``.
-            Each pairs channels within its own block.
+        encodings: All ``Sinusoidal``, or all ``Rotary`` without ``start`` or ``axes``, and none
+            with a ``seq_dim``. Each pairs channels within its own block.
         axes: The axis that each encoding reads. By default the k-th reads axis k.
+        seq_dim: The sequence dim, for calls that give none.
 
     Example:
         >>> Axial(Sinusoidal(2), Sinusoidal(2)).table(torch.tensor([0, 1]))
         tensor([0.0000, 1.0000, 0.8415, 0.5403])
     """
 
-    def __init__(self, *encodings: Sinusoidal | Rotary, axes: Sequence[int] | None = None) -> None:
+    encodings = Argument(lambda axial: _parts(axial._spec))
+    axes = Argument(lambda axial: _axes(axial._text))
+
+    def __init__(
+        self,
+        *encodings: Sinusoidal | Rotary,
+        axes: Sequence[int] | None = None,
+        seq_dim: int | None = None,
+    ) -> None:
         super().__init__()
         if not encodings:
             raise ValueError("encodings must hold at least one encoding, got none")
+        checks.integer("the number of encodings", len(encodings), 1, MAX_RUNS)
         self._rotates = isinstance(encodings[0], Rotary)
         if not all(isinstance(each, Rotary if self._rotates else Sinusoidal) for each in encodings):
             names = ", ".join(type(each).__name__ for each in encodings)
@@ -41,14 +56,21 @@ class Axial(Periodic):
             raise ValueError(
                 f"axes must have {len(encodings)} entries, one per encoding, got {len(axes)}"
             )
-        blocks = []
-        for encoding, axis in zip(encodings, axes, strict=True):
-            spec = encoding._spec
-            if spec.start is not None or spec.num_axes is not None:
-                raise ValueError(f"encodings must have neither start nor axes, got {encoding}")
-            (block,) = spec.blocks
-            blocks.append(dataclasses.replace(block, axes=(axis,) * len(block.ladder)))
-        self._text = Spec(spec.kind, tuple(blocks)).text()
+        for each in encodings:
+            if any(field(each._text, name) is not None for name in ("start", "num_axes")):
+                raise ValueError(f"encodings must have neither start nor axes, got {each}")
+            if each._seq_dim is not None:
+                raise ValueError(
+                    f"encodings must have no seq_dim of their own, got {each}; give it to the Axial"
+                )
+            if not each._is_fusable():
+                warnings.warn(
+                    f"Axial takes only the frequencies and layout of a {type(each).__name__}, "
+                    "and will not run its own forward or its hooks",
+                    stacklevel=2,
+                )
+        self._text = _joined(tuple(each._text for each in encodings), symbols.constant(tuple(axes)))
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def forward(
         self,
@@ -67,13 +89,38 @@ class Axial(Periodic):
                 raise TypeError(f"scale is for an Axial of Sinusoidal, got {scale} for Rotary")
             if checks.probability("dropout", dropout):
                 raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
-            return rotate(self._text, x, k, positions, offset, seq_dim)
+            if self._seq_dim is not None:
+                seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+            return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
         if k is not None:
             raise TypeError("k is for an Axial of Rotary, got one for Sinusoidal")
         return self._add_to(x, positions, offset, seq_dim, 1.0 if scale is None else scale, dropout)
+
+    _forwards = (forward,)
 
     def table(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding alone, ``(*positions.shape[:-1], dim)``."""
         if self._rotates:
             raise TypeError("table is for an Axial of Sinusoidal, got one of Rotary")
-        return self._table(positions, dtype)
+        return leaves.table(positions, self._text, dtype)
+
+
+@private.constant
+def _joined(texts: tuple[str, ...], axes: tuple[Any, ...]) -> str:
+    blocks = []
+    for text, axis in zip(texts, axes, strict=True):
+        (block,) = parse(text).blocks
+        blocks.append(dataclasses.replace(block, axes=(axis,) * len(block.ladder)))
+    return Spec(parse(texts[0]).kind, tuple(blocks)).text()
+
+
+@private.constant
+def _axes(text: str) -> tuple[int, ...]:
+    return tuple(max(block.axes or (), default=0) for block in parse(text).blocks)
+
+
+def _parts(spec: Spec) -> tuple[Sinusoidal | Rotary, ...]:
+    """New modules, equal to those that were given."""
+    kind = Rotary if spec.kind == "rotary" else Sinusoidal
+    blocks = (dataclasses.replace(block, axes=None) for block in spec.blocks)
+    return tuple(kind(**changed_fields(block)) for block in blocks)

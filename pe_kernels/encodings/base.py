@@ -1,23 +1,49 @@
 """What the encodings share."""
 
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pe_kernels.core import checks, private
-from pe_kernels.core.spec import Spec, changed_fields, parse
-from pe_kernels.ops.encode import encode
+from pe_kernels import leaves
+from pe_kernels.core import modules
+from pe_kernels.core.modules import Argument
+from pe_kernels.core.spec import Spec, changed_fields, field, parse
+from pe_kernels.encodings import checkpoints
 
 
-class Encoding(nn.Module):
+def argument(name: str) -> Argument[Any]:
+    """One that the text holds as it was given."""
+    return Argument(lambda encoding: field(encoding._text, name))
+
+
+def ladder_argument(name: str) -> Argument[float | None]:
+    """One that given frequencies replace."""
+    return Argument(
+        lambda encoding: (
+            field(encoding._text, name) if field(encoding._text, "frequencies") is None else None
+        )
+    )
+
+
+class Encoding(modules.Module):
     """An encoding keeps its conventions as one string, and so never changes."""
 
     _text: str
+    _rotates = False
+    _seq_dim: int | None = None  # for older pickles
+    _forwards: tuple[Any, ...] = ()  # those that do what the text says
+
+    seq_dim = Argument[int | None](lambda encoding: encoding._seq_dim)
 
     @property
     def _spec(self) -> Spec:
         return parse(self._text)
+
+    def _is_fusable(self) -> bool:
+        """Whether the text stands for calling it: a subclass or a hook may do more."""
+        return modules.is_untouched(self, self._forwards)
 
     def _learned_rows(self) -> Tensor | None:
         return None
@@ -25,13 +51,41 @@ class Encoding(nn.Module):
     def _add_to(
         self, x: Any, positions: Any, offset: Any, seq_dim: Any, scale: Any, dropout: Any
     ) -> Tensor:
-        if not self.training:
-            checks.probability("dropout", dropout)
-            dropout = 0.0
-        x, rows = checks.tensor("x", x), self._learned_rows()
-        return encode(
-            x, None, None, rows, self._text, positions, offset, seq_dim, scale, dropout=dropout
-        )[0]
+        if self._seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        rows = self._learned_rows()
+        return leaves.add(
+            x, self._text, rows, positions, offset, seq_dim, scale, dropout, self.training
+        )
+
+    def _described_seq_dim(self) -> str:
+        return "" if self._seq_dim is None else f", seq_dim={self._seq_dim}"
+
+
+class Fixed(Encoding):
+    """An encoding with nothing to train. It loads the checkpoint of a module that stored it."""
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        for name in checkpoints.KEYS:
+            if (key := prefix + name) not in unexpected_keys:
+                continue
+            if reason := checkpoints.mismatch(name, state_dict[key], self._text):
+                message = f"{key} in the checkpoint is not this {type(self).__name__}: {reason}"
+                warnings.warn(message, stacklevel=2)
+            else:
+                unexpected_keys.remove(key)
 
 
 class Additive(Encoding):
@@ -54,32 +108,36 @@ class Additive(Encoding):
             positions: ``(S,)``, or 2-D over the batch and sequence dims in the order of ``x``.
                 None counts from 0.
             offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
-            seq_dim: The sequence dim. None is -2, and is refused for four or more dims.
+            seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
+                four or more dims.
             scale: Multiplies ``x``, not the encoding.
             dropout: In training mode, the probability that an element of the result is dropped.
         """
         return self._add_to(x, positions, offset, seq_dim, scale, dropout)
 
+    _forwards = (forward,)
 
-class Periodic(Encoding):
+
+class Periodic(Fixed):
     """An encoding made of sines and cosines."""
 
     @property
     def dim(self) -> int:
         """The number of channels that it covers."""
-        return _dim(self._text)
+        return field(self._text, "dim")  # type: ignore[no-any-return]
 
     @property
     def frequencies(self) -> Tensor:
         """Radians per position, one per pair, as a new float64 tensor on the CPU."""
-        values = [each for block in self._spec.blocks for each in block.ladder]
-        return torch.tensor(values, dtype=torch.float64, device="cpu")
+        return torch.tensor(field(self._text, "ladder"), dtype=torch.float64, device="cpu")
 
     def extra_repr(self) -> str:
         spec = self._spec
         described = [changed_fields(block) for block in spec.blocks]
         if spec.start is not None:
             described[0]["start"] = spec.start
+        if self._seq_dim is not None:
+            described[-1]["seq_dim"] = self._seq_dim
         return "\n".join(
             ", ".join(
                 f"{name}=({len(value)} values)" if isinstance(value, tuple) else f"{name}={value!r}"
@@ -87,25 +145,3 @@ class Periodic(Encoding):
             )
             for fields in described
         )
-
-    def _table(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        checks.tensor("positions", positions)
-        checks.dtype("dtype", dtype, checks.FLOATS)
-        shape, axes, dim = positions.shape, _num_axes(self._text), self.dim
-        if axes is not None:
-            if positions.dim() == 0 or shape[-1] != axes:
-                raise ValueError(f"positions must have shape (..., {axes}), got {tuple(shape)}")
-            shape = shape[:-1]
-        flat = positions.reshape(-1) if axes is None else positions.reshape(-1, axes)
-        zeros = flat.new_zeros(dim, dtype=dtype).expand(flat.shape[0], dim)
-        return encode(zeros, None, None, None, self._text, flat, 0, 0)[0].view(*shape, dim)
-
-
-@private.constant
-def _dim(text: str) -> int:
-    return parse(text).dim
-
-
-@private.constant
-def _num_axes(text: str) -> int | None:
-    return parse(text).num_axes

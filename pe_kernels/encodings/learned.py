@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from pe_kernels.core import checks
+from pe_kernels.core import checks, modules
 from pe_kernels.core.spec import LEARNED, MAX_WIDTH
 from pe_kernels.encodings.base import Additive
 
@@ -29,18 +30,29 @@ class Learned(Additive, nn.Embedding):
         *,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        seq_dim: int | None = None,
     ) -> None:
         rows = checks.integer("num_positions", num_positions, 1)
         dim = checks.integer("dim", dim, 1, MAX_WIDTH)
         checks.dtype("dtype", dtype or torch.get_default_dtype(), checks.FLOATS)
         super().__init__(rows, dim, device=device, dtype=dtype)
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
-    def from_pretrained(cls, weight: Tensor, freeze: bool = True) -> "Learned":  # type: ignore[override]
+    def from_pretrained(  # type: ignore[override]
+        cls, weight: Tensor, freeze: bool = True, *, seq_dim: int | None = None
+    ) -> "Learned":
         """Use ``weight``, ``(num_positions, dim)``, as the table, without copying it."""
         learned = cls(*checks.matrix("weight", weight), device="meta")
         learned.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
+        learned._seq_dim = checks.optional_integer("seq_dim", seq_dim)
         return learned
 
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._described_seq_dim()
+
     def _learned_rows(self) -> Tensor:
-        return self.weight
+        weight = self.weight
+        if type(weight) is not nn.Parameter and modules.is_quantised(weight):
+            return functional.embedding(torch.arange(len(weight), device=weight.device), weight)
+        return weight

@@ -1,10 +1,11 @@
 """The simplest baseline."""
 
-from pe_kernels.core.spec import Spec
-from pe_kernels.encodings.base import Additive
+from pe_kernels.core import checks
+from pe_kernels.core.spec import describe
+from pe_kernels.encodings.base import Additive, Fixed, argument
 
 
-class Normalized(Additive):
+class Normalized(Additive, Fixed):
     """Adds ``position / length`` to every channel.
 
     Example:
@@ -14,9 +15,12 @@ class Normalized(Additive):
                 [0.2500, 0.2500, 0.2500]])
     """
 
-    def __init__(self, length: float) -> None:
+    length = argument("length")
+
+    def __init__(self, length: float, *, seq_dim: int | None = None) -> None:
         super().__init__()
-        self._text = Spec("normalized", length=length).text()
+        self._text = describe("normalized", length=length)
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def extra_repr(self) -> str:
-        return f"length={self._spec.length:g}"
+        return f"length={self._spec.length:g}{self._described_seq_dim()}"

@@ -1,15 +1,15 @@
 """Pairs of channels, rotated."""
 
 from collections.abc import Sequence
-from typing import cast, overload
+from typing import overload
 
 from torch import Tensor
 
+from pe_kernels import leaves
 from pe_kernels.configs.rotation import rotary_arguments
 from pe_kernels.core import checks
-from pe_kernels.core.spec import Block, Spec
-from pe_kernels.encodings.base import Periodic
-from pe_kernels.ops.encode import encode
+from pe_kernels.core.spec import describe
+from pe_kernels.encodings.base import Periodic, argument, ladder_argument
 
 
 class Rotary(Periodic):
@@ -24,12 +24,21 @@ class Rotary(Periodic):
         gain: Multiplies the channels that turn.
         start: Turns ``dim`` channels from here and copies the rest. Negative counts from the end.
         axes: The axis that each pair reads (M-RoPE). Positions then end in a dim of axes.
+        seq_dim: The sequence dim, for calls that give none.
 
     Example:
         >>> import torch
         >>> Rotary(4, layout="half")(torch.tensor([[1.0, 0, 0, 0]]), offset=1)
         tensor([[0.5403, 0.0000, 0.8415, 0.0000]])
     """
+
+    _rotates = True
+
+    base = ladder_argument("base")
+    layout = argument("layout")
+    gain = argument("gain")
+    start = argument("start")
+    axes = argument("axes")
 
     def __init__(
         self,
@@ -41,17 +50,12 @@ class Rotary(Periodic):
         gain: float = 1.0,
         start: int | None = None,
         axes: Sequence[int] | Tensor | None = None,
+        seq_dim: int | None = None,
     ) -> None:
         super().__init__()
-        block = Block(
-            dim,
-            layout,
-            base,
-            frequencies=cast("tuple[float, ...] | None", frequencies),
-            gain=gain,
-            axes=cast("tuple[int, ...] | None", axes),
-        )
-        self._text = Spec("rotary", (block,), start).text()
+        block = (dim, layout, base, None, frequencies, gain, False, axes)
+        self._text = describe("rotary", block, start)
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
     def from_config(
@@ -61,17 +65,22 @@ class Rotary(Periodic):
         layout: str,
         layer_type: str | None = None,
         seq_len: int | None = None,
+        seq_dim: int | None = None,
     ) -> "Rotary":
-        """The rotation of a Hugging Face model, with its schedule evaluated in float64.
+        """The rotation of a published model, with its schedule evaluated in float64.
+
+        A key that bears on position is applied, refused, or named in a warning.
 
         Args:
-            config: A transformers 4 or 5 config, or its dict. A ``text_config`` is followed.
-            layout: The pairing, which is in the model's code and not in its config.
+            config: A transformers config, a dict, a namespace or a dataclass, or the path of a
+                ``config.json``, a ``params.json`` or their folder. A nested text model is followed.
+            layout: The pairing, which is in the model's code and seldom in its config.
             layer_type: Such as ``"sliding_attention"``, where layers rotate differently.
             seq_len: The length to evaluate a dynamic or LongRoPE schedule at. Others ignore it.
+            seq_dim: The sequence dim, for calls that give none.
 
         Raises:
-            ValueError: The config has an unknown ``rope_type`` or lacks a key.
+            ValueError: The config lacks a key, contradicts itself, or does not rotate.
 
         Example:
             >>> scaling = {"rope_type": "linear", "factor": 2.0}
@@ -79,7 +88,10 @@ class Rotary(Periodic):
             >>> Rotary.from_config(config, layout="half").frequencies.tolist()
             [0.5, 0.05]
         """
-        return cls(layout=layout, **rotary_arguments(config, layer_type, seq_len))
+        arguments = rotary_arguments(config, layout, layer_type, seq_len)
+        if seq_dim is not None:  # the constructor of a subclass may not take it
+            arguments["seq_dim"] = seq_dim
+        return cls(**arguments)
 
     @overload
     def forward(
@@ -116,25 +128,15 @@ class Rotary(Periodic):
 
         Args:
             x: ``(..., channels)``, with any strides.
-            k: Like ``x``, with any number of heads.
+            k: Like ``x``, with any number of heads. With ``start``, its width may differ too.
             positions: ``(S,)``, or 2-D over the batch and sequence dims in the order of ``x``.
                 None counts from 0.
             offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
-            seq_dim: The sequence dim. None is -2, and is refused for four or more dims.
+            seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
+                four or more dims.
         """
-        return rotate(self._text, x, k, positions, offset, seq_dim)
+        if self._seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
 
-
-def rotate(
-    text: str,
-    x: Tensor,
-    k: Tensor | None,
-    positions: Tensor | None,
-    offset: int | Tensor,
-    seq_dim: int | None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    checks.tensor("x", x)
-    if k is None:
-        return encode(x, None, None, None, text, positions, offset, seq_dim)[0]
-    x, k = encode(x, checks.tensor("k", k), None, None, text, positions, offset, seq_dim)
-    return x, k
+    _forwards = (forward,)

@@ -1,13 +1,14 @@
 """Sines and cosines, added."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from pe_kernels.core.spec import Block, Spec
-from pe_kernels.encodings.base import Additive, Periodic
+from pe_kernels import leaves
+from pe_kernels.core import checks
+from pe_kernels.core.spec import describe
+from pe_kernels.encodings.base import Additive, Periodic, argument, ladder_argument
 
 
 class Sinusoidal(Additive, Periodic):
@@ -22,12 +23,19 @@ class Sinusoidal(Additive, Periodic):
         shift: Gives ``dim // 2`` frequencies, ``base ** (-i / (dim // 2 - shift))``.
         frequencies: Radians per position, one per pair. Replaces ``base`` and ``shift``.
         gain: Multiplies sine and cosine.
+        seq_dim: The sequence dim, for calls that give none.
 
     Example:
         >>> Sinusoidal(2)(torch.ones(2, 2), scale=2.0)
         tensor([[2.0000, 3.0000],
                 [2.8415, 2.5403]])
     """
+
+    base = ladder_argument("base")
+    shift = ladder_argument("shift")
+    layout = argument("layout")
+    cos_first = argument("cos_first")
+    gain = argument("gain")
 
     def __init__(
         self,
@@ -39,11 +47,13 @@ class Sinusoidal(Additive, Periodic):
         shift: float | None = None,
         frequencies: Sequence[float] | Tensor | None = None,
         gain: float = 1.0,
+        seq_dim: int | None = None,
     ) -> None:
         super().__init__()
-        given = cast("tuple[float, ...] | None", frequencies)
-        block = Block(dim, layout, base, shift, given, gain, cos_first)
-        self._text = Spec("sinusoidal", (block,)).text()
+        self._text = describe(
+            "sinusoidal", (dim, layout, base, shift, frequencies, gain, cos_first)
+        )
+        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def table(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding alone, ``(*positions.shape, dim)``.
@@ -52,4 +62,4 @@ class Sinusoidal(Additive, Periodic):
             >>> Sinusoidal(2).table(torch.tensor(0.5))
             tensor([0.4794, 0.8776])
         """
-        return self._table(positions, dtype)
+        return leaves.table(positions, self._text, dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pe_kernels import backends
 from pe_kernels.backends.base import Launch
-from pe_kernels.core import layouts, private
+from pe_kernels.core import checks, layouts, private
 from pe_kernels.core.interface import Status
 from pe_kernels.ops import plans, routing
 from pe_kernels.ops.parts import Call, Parts
@@ -62,6 +62,9 @@ def define(op: Parts[Call]) -> Op[Call]:
     def compute(call: Any) -> list[Tensor]:
         if any(x is not None and x.layout != torch.strided for x in get_tensors(call)):
             op.check(call)  # raises; plans know only dense tensors
+        for argument, x in zip(op.tensors, get_tensors(call), strict=True):
+            if x is not None:
+                checks.allocated(op.user_name(call, argument), x)
         return run(call)  # type: ignore[no-any-return]
 
     def fake(call: Any) -> list[Tensor]:

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pe_kernels.backends import state
 from pe_kernels.backends.base import KernelBackend, Launch, launch_zeros
 from pe_kernels.backends.binding import Binding
-from pe_kernels.core import checks, interface, layouts, private
+from pe_kernels.core import checks, interface, layouts, private, symbols
 from pe_kernels.core.interface import EncodeOptions, EncodeSizes, LookupSizes, Status
 from pe_kernels.core.layouts import Layout
 from pe_kernels.core.spec import NONE, parse
-from pe_kernels.ops import formulas, geometry
+from pe_kernels.ops import formulas, geometry, jagged
 from pe_kernels.ops.define import define
 from pe_kernels.ops.dropout import Dropout, draw_seed
 from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
@@ -49,6 +50,7 @@ class Encode(NamedTuple):
     dropout: float = 0.0
     seed: Tensor | None = None
     token_numbers: Tensor | None = None
+    scales: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -65,6 +67,10 @@ class Encode(NamedTuple):
         if self.padding_idx is None or self.encode_padding:
             return None
         return self.padding_idx % self.weight.shape[0]
+
+    def apart(self) -> list["Encode"]:
+        """A call for x alone, and one for k in its place."""
+        return [self._replace(x=x, k=None) for x in self.inputs]
 
     def tokens(self) -> Tokens:
         spec = parse(self.encoding)
@@ -91,9 +97,10 @@ def encode(
     dropout: Any = 0.0,
 ) -> list[Tensor]:
     """What the public functions call: gives a user's arguments the op's types, and runs it."""
-    offsets, offset, seq_dim = from_user(positions, offset, seq_dim)
-    if type(scale) is not float:
-        scale = checks.real("scale", scale)
+    offsets, offset, seq_dim = from_user(x, positions, offset, seq_dim)
+    scales = None
+    if type(scale) is not float or is_dynamo_compiling():
+        scale, scales = _scale_from_user(scale, x, table)
     if padding_idx is not None:
         padding_idx = checks.integer("padding_idx", padding_idx)
     seed = None
@@ -102,10 +109,20 @@ def encode(
         seed = draw_seed(x.device) if dropout else None
     fields = (
         x, k, ids, table, positions, offsets, offset, encoding, seq_dim, scale,
-        padding_idx, encode_padding, sparse, False, state.choice, dropout, seed, None,
+        padding_idx, encode_padding, sparse, False, state.choice, dropout, seed, None, scales,
     )  # fmt: skip
     call = tuple.__new__(Encode, fields)  # twice as quick as Encode(*fields)
     return _OP.route(call)
+
+
+def _scale_from_user(scale: Any, x: Tensor, table: Tensor | None) -> tuple[float, Tensor | None]:
+    """A graph holds an op's float as a constant, so one that varies goes in as a tensor."""
+    if not symbols.varies(scale):
+        return checks.real("scale", scale), None
+    work = formulas.working_dtype(x, table)
+    if symbols.is_numpy_scalar(scale):
+        return 1.0, torch.as_tensor(scale).to(x.device, work)
+    return 1.0, torch.ones((), dtype=work, device=x.device) * scale
 
 
 def look_up(weight: Tensor, ids: Tensor, backend: str | None, **options: Any) -> Tensor:
@@ -148,6 +165,7 @@ def _check(call: Encode) -> None:
         raise ValueError("seed must be None to rotate without ids, got a tensor")
     check_indices(call.positions, call.offsets, spec, device)
     Dropout.of(call).check(device)
+    formulas.check_scales(call, formulas.working_dtype(call.x, call.table), device)
     if call.k is not None:
         checks.operand("k", call.k, (call.x.dtype,), device)
 
@@ -167,7 +185,7 @@ def _lay_out(call: Encode) -> list[Layout]:
         tokens = call.tokens()
         tokens.check_sizes(per_token=ids is not None)
         if k is not None:
-            tokens.check_partner("x", x, k)
+            tokens.check_partner("x", x, k, parse(call.encoding))
             return [layouts.like(x), layouts.like(k)]
     if ids is None:
         return [layouts.like(x)]
@@ -188,7 +206,7 @@ def _formula(call: Encode, fetch: Fetch) -> list[Tensor]:
         rows = [x.to(work) for x in call.inputs]
     else:
         rows = [_rows_of("ids", call.ids, call.weight, work, call.padding_idx, call.sparse)]
-    rows = [row * call.scale for row in rows]
+    rows = [row * formulas.scale_of(call) for row in rows]
 
     if spec.kind == "none":
         encoded = rows
@@ -237,7 +255,7 @@ def _save(ctx: Any, call: Encode, outputs: list[Tensor]) -> None:
     spec = parse(call.encoding)
     ctx.rotates, ctx.axes = spec.kind == "rotary", spec.num_axes
     place = (call.positions, call.offsets) if ctx.rotates or "table" in ctx.wanted else (None, None)
-    ctx.save_for_backward(call.ids, *place, call.seed, call.token_numbers)
+    ctx.save_for_backward(call.ids, *place, call.seed, call.token_numbers, call.scales)
     ctx.seq, ctx.offset, ctx.encoding = call.tokens().seq, call.offset, call.encoding
     ctx.scale, ctx.inverse, ctx.dropout = call.scale, call.inverse, call.dropout
     ctx.unencoded_id = call.unencoded_id
@@ -250,7 +268,7 @@ def _save(ctx: Any, call: Encode, outputs: list[Tensor]) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> dict[str, Tensor]:
-    ids, positions, offsets, seed, token_numbers = ctx.saved_tensors
+    ids, positions, offsets, seed, token_numbers, scales = ctx.saved_tensors
     given = {name: each for name, each in (("x", grad), ("k", k_grad)) if each is not None}
     grad, *rest = given.values()
     tokens = Tokens(grad.shape[:-1], ctx.seq, positions, offsets, ctx.offset, ctx.axes)
@@ -261,7 +279,9 @@ def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> di
         call = SumRows(grad, index, ctx.table_rows, ctx.table_dtype, **shared)
         unencoded = None if ctx.unencoded_id is None else ids == ctx.unencoded_id
         found["table"] = sum_rows_except(call, unencoded)
-    shared["scale"] = ctx.scale
+    if scales is not None:
+        scales = scales.to(formulas.working_dtype(grad))
+    shared |= {"scale": ctx.scale, "scales": scales}
     if ids is None and ctx.rotates:
         shared |= {"encoding": ctx.encoding, "inverse": not ctx.inverse, **tokens.as_arguments()}
         turned = _OP.route(Encode(grad, rest[0] if rest else None, None, None, **shared))
@@ -274,6 +294,8 @@ def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> di
         found["x"] = sparse_sums(call) if ctx.sparse else sum_rows(call)
     elif seed is not None:
         (found["x"],) = _OP.route(Encode(grad, None, None, None, None, None, 0, NONE, -2, **shared))
+    elif scales is not None:
+        found["x"] = grad * scales
     else:
         found["x"] = grad if ctx.scale == 1 else grad * ctx.scale
     return found
@@ -317,7 +339,7 @@ def _sizes(call: Encode, wanted: list[Layout]) -> EncodeSizes | None:
     sizes, seq, batch = found
     x = geometry.operand(call.x if call.ids is None else call.ids, wanted[0], seq, batch)
     k = geometry.NO_OPERAND if call.k is None else geometry.operand(call.k, wanted[1], seq, batch)
-    if x is None or k is None:
+    if x is None or k is None or wanted[0][0][-1] != wanted[-1][0][-1]:  # a kernel has one width
         return None
     if call.ids is None and call.table is None:
         return EncodeSizes(sizes, _NO_LOOKUP, x, k)
@@ -334,8 +356,8 @@ def _extent(table: Tensor | None) -> tuple[int, int]:
 
 
 def _launch_apart(call: Encode, outputs: list[Tensor]) -> int:
-    for x, y in zip(call.inputs, outputs, strict=True):
-        _OP.fill(call._replace(x=x, k=None), [y])
+    for each, y in zip(call.apart(), outputs, strict=True):
+        _OP.fill(each, [y])
     return Status.OK
 
 
@@ -392,6 +414,22 @@ def _blame(call: Encode, status: int) -> Exception | None:
     return None
 
 
+# Jagged tensors
+
+
+def _jagged(call: Encode) -> list[Tensor]:
+    if call.ids is not None:
+        rows = jagged.Rows("ids", call.ids, call.seq_dim)
+        dense = call._replace(ids=rows.dense)
+    else:
+        rows = jagged.Rows("x", call.x, call.seq_dim)
+        if call.k is not None and not jagged.share_rows("x", call.x, call.k):
+            return [y for each in call.apart() for y in _jagged(each)]
+        k = None if call.k is None else jagged.Rows("k", call.k, rows.seq).dense
+        dense = call._replace(x=rows.dense, k=k)
+    return [rows.wrap(y) for y in _OP.route(dense._replace(**rows.place(call)))]
+
+
 # DTensors
 
 
@@ -399,7 +437,7 @@ def _shard(call: Encode, mesh: "Mesh") -> list[Tensor]:
     if call.sparse and call.x.requires_grad and torch.is_grad_enabled():
         raise ValueError("sparse must be False to train a DTensor weight, got True")
     if call.k is not None:
-        apart = [call._replace(x=x, k=None) for x in call.inputs]
+        apart = call.apart()
         x_split, k_split = (mesh.split(each.x, each.tokens()) for each in apart)
         if x_split != k_split:
             return [y for each in apart for y in _shard(each, mesh)]
@@ -436,7 +474,8 @@ def _embed_shard(
     (encoded,) = _OP.route(local._replace(x=weight, ids=order, padding_idx=None))
     if call.unencoded_id is None:
         return [encoded]
-    plain = look_up(weight, order, call.backend, scale=call.scale, **Dropout.of(local)._asdict())
+    options = {"scale": call.scale, "scales": call.scales, **Dropout.of(local)._asdict()}
+    plain = look_up(weight, order, call.backend, **options)
     return [torch.where((ids == call.unencoded_id).unsqueeze(-1), plain, encoded)]
 
 
@@ -471,9 +510,13 @@ def _look_up_shards(call: Encode, ids: Tensor, mesh: "Mesh", split: "Split") -> 
     return mesh.wrap(rows, joint, _lay_out(call)[0])
 
 
+def _user_name(call: Encode, name: str) -> str:
+    names = {"x": "x" if call.ids is None else "weight", "table": "the learned table"}
+    return names.get(name, name)
+
+
 def _named_tensors(call: Encode) -> dict[str, Tensor | None]:
-    name = "x" if call.ids is None else "weight"
-    return {name: call.x, "k": call.k, "ids": call.ids, "the learned table": call.table}
+    return {_user_name(call, name): getattr(call, name) for name in ("x", "k", "ids", "table")}
 
 
 _OP = define(
@@ -481,8 +524,8 @@ _OP = define(
         schema="encode(Tensor x, Tensor? k, Tensor? ids, Tensor? table, Tensor? positions, "
         "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, float scale=1.0, "
         "int? padding_idx=None, bool encode_padding=True, bool sparse=False, bool inverse=False, "
-        "str? backend=None, float dropout=0.0, Tensor? seed=None, Tensor? token_numbers=None) "
-        "-> Tensor[]",
+        "str? backend=None, float dropout=0.0, Tensor? seed=None, Tensor? token_numbers=None, "
+        "Tensor? scales=None) -> Tensor[]",
         arguments=Encode,
         unplanned=("offset", "scale"),
         check=_check,
@@ -493,7 +536,9 @@ _OP = define(
         blame=_blame,
         save=_save,
         gradient=_gradient,
-        formula_only=("positions",),
+        formula_only=("positions", "scales"),
+        user_name=_user_name,
+        jagged=_jagged,
         sharding=Sharding(_named_tensors, _shard),
     )
 )

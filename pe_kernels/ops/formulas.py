@@ -1,10 +1,12 @@
 """Positions, angles and rotation in torch's own ops: what the ops' formulas are made of."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from pe_kernels.core import checks
 from pe_kernels.core.interface import Pairing
 from pe_kernels.core.spec import Spec
 from pe_kernels.ops.parts import Fetch
@@ -14,6 +16,18 @@ from pe_kernels.ops.tokens import Tokens
 def working_dtype(*tensors: Tensor | None) -> torch.dtype:
     double = any(x is not None and x.dtype == torch.float64 for x in tensors)
     return torch.float64 if double else torch.float32
+
+
+def scale_of(call: Any) -> Any:
+    return call.scale if call.scales is None else call.scales
+
+
+def check_scales(call: Any, work: torch.dtype, device: torch.device) -> None:
+    """``scales`` stands for ``scale`` in a graph in which that varies."""
+    if call.scales is not None:
+        checks.operand("scales", call.scales, (work,), device)
+        if call.scales.dim() != 0:
+            raise ValueError(f"scales must have shape (), got {tuple(call.scales.shape)}")
 
 
 def split(tokens: Tokens, work: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -7,14 +7,16 @@ A ``split`` says how the tokens are spread: for each dim of the mesh, the dim of
 shards, or None. This file is imported only when a DTensor is met.
 """
 
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from pe_kernels.core import angles
+from pe_kernels.core import angles, private
 from pe_kernels.core.layouts import Layout
 from pe_kernels.ops import routing
 from pe_kernels.ops.tokens import Tokens
@@ -33,6 +35,15 @@ def shard(name: str, *args: Any) -> list[Tensor]:
     mesh = Mesh(op.sharding.data(call), {"positions": call.positions, "offset": call.offsets})
     op.checked_layouts(call)  # on global shapes, so that every rank raises alike
     return op.sharding.rule(call, mesh)
+
+
+def _digest() -> str:
+    """Of the code that ``shard`` runs: a cached graph is good for as long as that is unchanged."""
+    files = sorted(Path(__file__).parents[1].glob("*/*.py"))
+    return str(zlib.crc32(b"".join(each.read_bytes() for each in files)))
+
+
+private.mark_cacheable(shard, _digest())
 
 
 class Mesh:
@@ -54,8 +65,9 @@ class Mesh:
     def shards(self, x: Tensor, dims: Dims) -> Split:
         """For each dim of the mesh, the entry of ``dims`` for the dim of ``x`` that it shards."""
         assert isinstance(x, DTensor)
-        if any(type(p) is not Shard and hasattr(p, "dim") for p in x.placements):
-            dims = ()  # strided shards are not runs of tokens, and nor are the shards beside them
+        is_strided = any(type(p) is not Shard and hasattr(p, "dim") for p in x.placements)
+        if is_strided or not private.is_cut_in_mesh_order(x):
+            dims = ()  # its shards are not the runs of tokens that ``span`` finds
         return [
             dims[p.dim] if type(p) is Shard and p.dim < len(dims) else None for p in x.placements
         ]
@@ -140,6 +152,8 @@ class Mesh:
     def respread(self, x: Tensor, split: Split) -> DTensor:
         assert isinstance(x, DTensor)
         placements = _placements(split, x.dim())
+        if not private.is_cut_in_mesh_order(x):  # equal placements would hide that
+            x = x.redistribute(self._mesh, [Replicate()] * self._mesh.ndim)
         return x if x.placements == placements else x.redistribute(self._mesh, placements)
 
 

@@ -13,7 +13,7 @@ from pe_kernels.backends.binding import Binding
 from pe_kernels.core import checks, interface, layouts
 from pe_kernels.core.layouts import Layout
 from pe_kernels.core.spec import NONE, parse
-from pe_kernels.ops import formulas, geometry, norms
+from pe_kernels.ops import formulas, geometry, jagged, norms
 from pe_kernels.ops.define import define
 from pe_kernels.ops.norm_rotate_backward import NormRotateBackward, norm_rotate_backward
 from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
@@ -66,7 +66,7 @@ def norm_rotate(
     for name, given in (("k", k), ("q_weight", q_weight), ("k_weight", k_weight)):
         if given is not None and not isinstance(given, Tensor):
             raise checks.wrong_type(name, given, "a tensor or None")
-    offsets, offset, seq_dim = from_user(positions, offset, seq_dim)
+    offsets, offset, seq_dim = from_user(q, positions, offset, seq_dim)
     call = NormRotate(
         q, k, q_weight, k_weight, positions, offsets, offset, encoding, seq_dim,
         checks.real("eps", eps), checks.real("weight_offset", weight_offset),
@@ -159,6 +159,18 @@ def _launch_apart(call: NormRotate, outputs: list[Tensor]) -> int:
     return interface.Status.OK
 
 
+# Jagged tensors
+
+
+def _jagged(call: NormRotate) -> list[Tensor]:
+    rows = jagged.Rows("q", call.q, call.seq_dim)
+    if call.k is not None and not jagged.share_rows("q", call.q, call.k):
+        return [y for each in call.apart() for y in _jagged(each)]
+    k = None if call.k is None else jagged.Rows("k", call.k, rows.seq).dense
+    outputs = _OP.route(call._replace(q=rows.dense, k=k, **rows.place(call)))
+    return [rows.wrap(y) for y in outputs]
+
+
 # DTensors
 
 
@@ -213,6 +225,7 @@ _OP = define(
         save=_save,
         gradient=_gradient,
         formula_only=("positions",),
+        jagged=_jagged,
         sharding=Sharding(lambda call: {name: getattr(call, name) for name in _DATA}, _shard),
     )
 )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pe_kernels.backends.base import KernelBackend, Launch, launch_zeros
 from pe_kernels.backends.binding import Binding
-from pe_kernels.core import checks, interface, layouts
+from pe_kernels.core import checks, interface, layouts, symbols
 from pe_kernels.core.interface import NormOperand, NormSizes
 from pe_kernels.core.layouts import Layout
 from pe_kernels.core.spec import NONE, parse
@@ -81,7 +81,7 @@ def _lay_out(call: NormRotateBackward) -> list[Layout]:
     wanted = []
     for side in norms.sides(call):
         (name, x, weight), (wants_x, wants_weight) = side, call.wants(side)
-        if call.grad(side).shape != x.shape:
+        if symbols.differ(call.grad(side).shape, x.shape):
             raise ValueError(
                 f"{name}_grad must have the shape of {name}, {tuple(x.shape)}, "
                 f"got {tuple(call.grad(side).shape)}"

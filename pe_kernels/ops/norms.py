@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pe_kernels.core import checks, layouts
+from pe_kernels.core import checks, layouts, symbols
 from pe_kernels.core.interface import NormOperand, NormOptions, NormSizes
 from pe_kernels.core.layouts import Layout
 from pe_kernels.core.spec import NONE, parse
@@ -113,15 +113,16 @@ def check(call: Call) -> None:
 
 def check_sizes(call: Call) -> None:
     q, k = call.q, call.k
-    tokens, width = tokens_of(call, q), q.shape[-1]
+    tokens = tokens_of(call, q)
     (tokens._replace(offsets=call.offsets) if call.encoding == NONE else tokens).check_sizes()
     if k is not None and call.encoding != NONE:
-        tokens.check_partner("q", q, k)
-    elif k is not None and (k.dim() != q.dim() or k.shape[-1] != width):
+        tokens.check_partner("q", q, k, parse(call.encoding))
+    elif k is not None and (k.dim() != q.dim() or k.shape[-1] != q.shape[-1]):
         raise ValueError(
             f"k must have the rank and channels of q, {tuple(q.shape)}, got {tuple(k.shape)}"
         )
     for side in sides(call):
+        width = side.x.shape[-1]
         heads = side.x.shape[head_dim(tokens)] if _has_heads(call) else None
         channels = width * heads if call.across_heads and heads is not None else width
         if channels > MAX_CHANNELS:
@@ -169,7 +170,7 @@ def mean(call: Call, values: Tensor) -> Tensor:
     if call.across_heads:
         heads = head_dim(tokens_of(call, values))
         total, count = _sum_in_halves(total, heads), count * values.shape[heads]
-    return torch.div(total, torch.sym_max(count, 1))
+    return torch.div(total, symbols.at_least_one(count))
 
 
 def inverse_rms(call: Call, x: Tensor) -> Tensor:
@@ -230,6 +231,8 @@ def sizes(
     call: Call, outs: Sequence[Layout], grads: Sequence[Tensor | None] = (None, None)
 ) -> NormSizes | None:
     """None where the call must be rearranged for the kernels."""
+    if call.k is not None and call.k.shape[-1] != call.q.shape[-1]:  # a kernel has one width
+        return None
     tokens = tokens_of(call, call.q)
     if call.encoding == NONE and call.seq_dim is None:  # any dim will do, and tiles like a long one
         tokens = tokens._replace(seq=tokens.shape.index(max(tokens.shape)))

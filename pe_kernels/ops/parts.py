@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -54,7 +55,9 @@ class Parts(Generic[Call]):
             gradients by name. The context also has ``wanted`` names, and the call's ``backend``.
         formula_only: The tensors whose gradient only ``formula`` has. If that is all that can
             have one, ``save`` and ``gradient`` are not needed.
+        user_name: What a user calls one of the arguments.
         sharding: For calls with DTensors.
+        jagged: Runs a call with jagged tensors.
     """
 
     schema: str
@@ -69,7 +72,9 @@ class Parts(Generic[Call]):
     save: Callable[[Any, Call, list[Tensor]], None] = lambda ctx, call, outputs: None
     gradient: Callable[..., dict[str, Tensor]] = lambda ctx, *grads: {}
     formula_only: tuple[str, ...] = ()
+    user_name: Callable[[Call, str], str] = lambda call, name: name
     sharding: Sharding[Call] | None = None
+    jagged: Callable[[Call], list[Tensor]] | None = None
 
     @property
     def name(self) -> str:
@@ -95,3 +100,9 @@ class Parts(Generic[Call]):
         """``formula``, with constants made on the spot, as a trace or a transform needs."""
         self.checked_layouts(call)
         return self.formula(call, lambda build, *args: build(*args))
+
+    def in_jit_trace(self, call: Call) -> list[Tensor]:
+        """The tracer warns of every size that is read. Only checks and channels read them here."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+            return self.in_torch(call)

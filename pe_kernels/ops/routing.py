@@ -5,8 +5,9 @@ Call                                               Route
 =================================================  ===========================================
 plain eager tensors                                the short one: to the plans, past the dispatcher
 DTensors                                           the op's sharding rule
-export under ``use_backend("reference")``          the op's formula
-tracing, a mode, a subclass, an unusual tensor     the registered op
+jagged tensors                                     the op's rule for them
+export or ``jit.trace``, on the reference backend  the op's formula
+tracing, profiling, a mode, an unusual tensor      the registered op
 =================================================  ===========================================
 
 The dispatcher costs more than a whole decoding step, hence the short route.
@@ -19,15 +20,17 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from pe_kernels.core import private
+from pe_kernels.core import modules, private, symbols
 from pe_kernels.core.unrolling import unrolled
 from pe_kernels.ops import plans
 from pe_kernels.ops.parts import Parts
 
 Route = Callable[[Any], list[Tensor]]
 
+# Freed memory shows as an address that is no more than the tensor's offset into its storage.
 _UNUSUAL = (
-    "type({x}) is not Tensor and type({x}) is not Parameter or bits(keys({x})) & private.ODD_KEYS"
+    "type({x}) is not Tensor and type({x}) is not Parameter or bits(keys({x})) & private.ODD_KEYS "
+    "or private.address({x}) <= 8 * {x}.storage_offset()"
 )
 _is_compiling = torch.compiler.is_compiling
 defined: dict[str, Parts[Any]] = {}
@@ -44,13 +47,16 @@ def router(op: Parts[Any], track: Route, dispatch: Route) -> Route:
     name = op.name
 
     def long_route(call: Any) -> list[Tensor]:
+        given = [each for each in call if isinstance(each, Tensor)]
+        if op.jagged is not None and any(x.layout == torch.jagged for x in given):
+            return op.jagged(call)
         if torch.compiler.is_exporting():
             if call.backend == "reference" and not torch.compiler.is_dynamo_compiling():
                 return op.in_torch(call)
             call = call._replace(backend=None)  # a saved program picks its own where it runs
-        # Asks without importing DTensor, which is slow to import.
-        given = [each for each in call if isinstance(each, Tensor)]
-        if op.sharding is not None and any(hasattr(type(x), "to_local") for x in given):
+        elif call.backend == "reference" and symbols.in_jit_trace():
+            return op.in_jit_trace(call)
+        if op.sharding is not None and any(modules.is_dtensor(x) for x in given):
             from pe_kernels.ops import mesh
 
             return mesh.shard(name, *call)  # type: ignore[no-any-return]

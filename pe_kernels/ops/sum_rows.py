@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pe_kernels.backends.base import KernelBackend, Launch, Launcher, launch_zeros
 from pe_kernels.backends.binding import Binding
-from pe_kernels.core import checks, interface, layouts, private
+from pe_kernels.core import checks, interface, layouts, private, symbols
 from pe_kernels.core.interface import (
     Chunks,
     GradientRows,
@@ -32,6 +32,7 @@ from pe_kernels.ops.tokens import Tokens, check_indices, check_seq_dim
 
 _MAX_CHUNKS = 1024  # bounds a GPU's scratch for partial sums
 _MIN_CHUNK_SHIFT = 4
+_SAVED = ("seed", "token_numbers", "positions", "offsets", "scales")
 
 
 class SumRows(NamedTuple):
@@ -50,6 +51,7 @@ class SumRows(NamedTuple):
     offsets: Tensor | None = None
     offset: int = 0
     seq_dim: int | None = None
+    scales: Tensor | None = None
 
     @property
     def skipped_id(self) -> int:
@@ -111,12 +113,13 @@ def _check(call: SumRows) -> None:
     call.spec.check_width("grad", call.grad.shape[-1])
     check_indices(call.positions, call.offsets, call.spec, call.grad.device)
     Dropout.of(call).check(call.grad.device)
+    formulas.check_scales(call, _working_dtype(call), call.grad.device)
     if call.padding_idx is not None:
         checks.padding_index(call.padding_idx, call.num_rows)
 
 
 def _lay_out(call: SumRows) -> list[Layout]:
-    if call.grad.shape[:-1] != call.ids.shape:
+    if symbols.differ(call.grad.shape[:-1], call.ids.shape):
         raise _misfit(call)
     checks.addressable(call.ids, call.num_rows)
     Dropout.of(call).check_sizes(call.ids.shape)
@@ -132,9 +135,12 @@ def _misfit(call: SumRows) -> ValueError:
     )
 
 
+def _working_dtype(call: SumRows) -> torch.dtype:
+    return torch.float64 if call.dtype == torch.float64 else formulas.working_dtype(call.grad)
+
+
 def _formula(call: SumRows, fetch: Fetch) -> list[Tensor]:
-    work = torch.float64 if call.dtype == torch.float64 else formulas.working_dtype(call.grad)
-    grad = Dropout.of(call).apply(call.grad.to(work))
+    grad = Dropout.of(call).apply(call.grad.to(_working_dtype(call)))
     if call.rotation is not None:
         (grad,) = formulas.rotate([grad], call.tokens(), call.spec, fetch, inverse=True)
     grad = grad.reshape(call.ids.numel(), grad.shape[-1])
@@ -151,14 +157,14 @@ def _formula(call: SumRows, fetch: Fetch) -> list[Tensor]:
         if grad.is_cpu and "out of" in str(error):
             raise checks.out_of_range("ids", call.ids, call.num_rows) from None
         raise
-    total = total * call.scale
+    total = total * formulas.scale_of(call)
     if call.padding_idx is not None:
         total[call.skipped_id].zero_()
     return [total.to(call.dtype)]
 
 
 def _save(ctx: Any, call: SumRows, outputs: list[Tensor]) -> None:
-    ctx.save_for_backward(call.ids, call.seed, call.token_numbers, call.positions, call.offsets)
+    ctx.save_for_backward(call.ids, *(getattr(call, name) for name in _SAVED))
     ctx.skipped_id, ctx.dtype = call.skipped_id, call.grad.dtype
     names = ("scale", "dropout", "offset", "seq_dim")
     ctx.options = {name: getattr(call, name) for name in names}
@@ -169,7 +175,7 @@ def _gradient(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     from pe_kernels.ops.encode import look_up  # which imports this file
 
     ids, *given = ctx.saved_tensors
-    tensors = dict(zip(("seed", "token_numbers", "positions", "offsets"), given, strict=True))
+    tensors = dict(zip(_SAVED, given, strict=True))
     rows = look_up(grad, ids, ctx.backend, **tensors, **ctx.options)
     if ctx.skipped_id >= 0:
         rows = rows.masked_fill((ids == ctx.skipped_id).unsqueeze(-1), 0)
@@ -284,8 +290,8 @@ _OP = define(
         schema="sum_rows(Tensor grad, Tensor ids, SymInt num_rows, ScalarType dtype, "
         "float scale=1.0, SymInt? padding_idx=None, str? backend=None, float dropout=0.0, "
         "Tensor? seed=None, Tensor? token_numbers=None, str? rotation=None, "
-        "Tensor? positions=None, Tensor? offsets=None, SymInt offset=0, int? seq_dim=None) "
-        "-> Tensor",
+        "Tensor? positions=None, Tensor? offsets=None, SymInt offset=0, int? seq_dim=None, "
+        "Tensor? scales=None) -> Tensor",
         arguments=SumRows,
         unplanned=("scale", "offset"),
         check=_check,
@@ -296,6 +302,6 @@ _OP = define(
         blame=_blame,
         save=_save,
         gradient=_gradient,
-        formula_only=("positions",),
+        formula_only=("positions", "scales"),
     )
 )

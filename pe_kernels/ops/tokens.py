@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from pe_kernels.core import checks
+from pe_kernels.core import checks, symbols
 from pe_kernels.core.checks import INT64_MAX, INT64_MIN
 from pe_kernels.core.spec import Spec
 
@@ -98,14 +99,14 @@ class Tokens(NamedTuple):
                 allowed = [(*each, axes) for each in allowed]
             given = positions.shape
             for each in allowed:
-                if len(each) == len(given) and each == given:  # no guard on sizes of another rank
+                if not symbols.differ(each, given):
                     break
             else:
                 shapes = " or ".join(dict.fromkeys(map(str, allowed)))
                 raise ValueError(f"positions must have shape {shapes}, got {tuple(given)}")
         if offsets is not None:
             count = offsets.numel()
-            if offsets.dim() > 1 or (count != 1 and count != batch):
+            if offsets.dim() > 1 or symbols.holds((count != 1) & (count != batch)):
                 raise ValueError(
                     f"offset must have shape () or ({batch},), got {tuple(offsets.shape)}"
                 )
@@ -119,27 +120,32 @@ class Tokens(NamedTuple):
             self.positions is not None and len(dims) > 1 and self.positions.shape[self.batch] != 1
         )
 
-    def check_partner(self, name: str, x: Tensor, k: Tensor) -> None:
+    def check_partner(self, name: str, x: Tensor, k: Tensor, spec: Spec) -> None:
         """Whether ``k`` has the same tokens as ``x``, with any number of heads."""
         first, second, seq = x.shape, k.shape, self.seq
-        fits = len(first) == len(second) and first[seq] == second[seq] and first[-1] == second[-1]
+        shared = [seq] if spec.start is not None else [seq, -1]
         # In packed (tokens, heads, channels) input the would-be batch dim holds the heads.
-        packed = len(first) == 3 and seq == 0 and not self.vary_by_row()
-        if fits and len(first) > 2 and not packed:
-            fits = first[self.batch] == second[self.batch]
-        if not fits:
+        if len(first) > 2 and not (len(first) == 3 and seq == 0 and not self.vary_by_row()):
+            shared.append(self.batch)
+        if len(first) != len(second) or any(symbols.holds(first[d] != second[d]) for d in shared):
+            parts = "batch, length and channels" if spec.start is None else "batch and length"
             raise ValueError(
-                f"k must have the rank, batch, length and channels of {name}, {tuple(first)}, "
-                f"got {tuple(second)}"
+                f"k must have the rank, {parts} of {name}, {tuple(first)}, got {tuple(second)}"
             )
+        if spec.start is not None:
+            spec.check_width("k", second[-1])
 
 
-def from_user(positions: Any, offset: Any, seq_dim: Any) -> tuple[Tensor | None, int, int | None]:
+def from_user(
+    x: Tensor, positions: Any, offset: Any, seq_dim: Any
+) -> tuple[Tensor | None, int, int | None]:
     """Checks the types of what a user passed, and gives ``offsets``, ``offset`` and ``seq_dim``."""
     offsets = None
     if type(offset) is not int and isinstance(offset, Tensor):
         offsets, offset = offset, 0
-    elif type(offset) is not int or not INT64_MIN <= offset <= INT64_MAX:
+    elif is_dynamo_compiling() and symbols.is_numpy_scalar(offset):  # a tensor, to Dynamo
+        offsets, offset = torch.as_tensor(offset).to(x.device), 0
+    elif type(offset) is not int or is_dynamo_compiling() or not INT64_MIN <= offset <= INT64_MAX:
         offset = checks.integer("offset", offset)
     if positions is not None and type(positions) is not Tensor:
         checks.tensor("positions", positions)

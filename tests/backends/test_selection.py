@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels.backends import cpp
+from pe_kernels.backends import cpp, triton
 from pe_kernels.cli.check import check
 from pe_kernels.ops import plans
 from tests.support import backends, processes
@@ -49,13 +49,13 @@ def test_a_backend_that_cannot_serve_says_why(name, x, reason):
 
 def test_environment_variables():
     code = "import torch, pe_kernels as pe; print(pe.backend_for(torch.ones(1)))"
-    assert processes.script(code, PE_KERNELS_BACKEND="reference").stdout == "reference\n"
+    assert processes.script(code, PE_KERNELS_BACKEND="Reference").stdout == "reference\n"
     result = processes.script(code, check=False, PE_KERNELS_BACKEND="fast")
     assert "PE_KERNELS_BACKEND must be one of" in result.stderr
 
 
 def test_the_instruction_set_can_be_capped(monkeypatch):
-    monkeypatch.setenv("PE_KERNELS_ISA", "baseline")
+    monkeypatch.setenv("PE_KERNELS_ISA", "BASELINE")
     assert cpp.Cpp(cpp.BACKEND.library.path).instruction_set() == "baseline"
     monkeypatch.setenv("PE_KERNELS_ISA", "sse")
     with pytest.raises(ValueError, match="PE_KERNELS_ISA must be one of"):
@@ -114,6 +114,32 @@ def test_check_command():
     states = dict(line.split()[:2] for line in lines[1:])
     assert states["cpp"] == states["reference"] == "ok"
     assert states["triton"] == ("ok" if backends.GPU else "not")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("PE_KERNELS_BACKEND", "bogus", "must be one of"),
+        ("PE_KERNELS_BACKEND", "cuda", "asks for cuda, which is not available: torch sees no GPU"),
+        ("PE_KERNELS_ISA", "sse", "must be one of"),
+        ("PE_KERNELS_HUGE_PAGES", "maybe", "must be one of"),
+    ],
+)
+def test_check_fails_on_a_setting_that_cannot_be_met(name, value, reason):
+    environment = {name: value, "CUDA_VISIBLE_DEVICES": ""}
+    result = processes.python("-m", "pe_kernels", "check", check=False, **environment)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert f"FAILED: {name} {reason}" in result.stdout
+
+
+def test_triton_is_not_chosen_for_a_gpu_that_it_does_not_support(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 0), (7, 5)].__getitem__)
+    backend = triton.Triton()
+    backend._problem = None
+    assert backend.missing(0) is None
+    assert backend.missing(1) == "Triton needs compute capability 8.0 or later, got 7.5"
 
 
 def test_check_fails_on_a_wrong_backend(monkeypatch, capsys, request):

@@ -48,6 +48,7 @@ def test_frequencies_have_float64_precision():
         {"head_dim": 8, "rope_parameters": {"full_attention": {"rope_theta": 100.0}}},
     ],
 )
+@pytest.mark.filterwarnings("ignore:from_config. rope_theta .* is ignored")
 def test_forms_of_one_config(config):
     before, x = copy.deepcopy(config), torch.randn(5, 8)
     assert torch.equal(read(config)(x), pe.Rotary(8, layout="half", base=100.0)(x))
@@ -127,11 +128,11 @@ def test_bad_values(config, message):
 @pytest.mark.parametrize(
     ("config", "options", "error", "message"),
     [
-        ("config.json", {}, TypeError, "config must be a transformers config or its dict, got str"),
+        (b"{}", {}, TypeError, "config must be a dict, a config object or a path, got bytes"),
         (None, {}, TypeError, "config must be"),
         (HEAD | {"text_config": []}, {}, TypeError, "text_config must be"),
         (HEAD | {"rope_scaling": "linear"}, {}, TypeError, "rope_scaling must be a dict"),
-        (HEAD | {"rope_theta": "1e4"}, {}, TypeError, "rope_theta must be a real number"),
+        (HEAD | {"rope_theta": "10,000"}, {}, TypeError, "rope_theta must be a real number"),
         (HEAD | {"head_dim": 8.5}, {}, TypeError, "head_dim must be an int"),
         (HEAD, {"seq_len": 0}, ValueError, "seq_len must be in"),
         (HEAD, {"seq_len": 2.5}, TypeError, "seq_len must be an int"),

@@ -1,5 +1,6 @@
 """``Rotary.from_config`` against the rotary modules that transformers builds from the same dict."""
 
+import contextlib
 import copy
 import importlib
 import json
@@ -8,9 +9,12 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels.configs.families import DEFAULTS, WHOLE_HEAD
+from pe_kernels.configs.families import DEFAULTS, LEARNS_FREQUENCIES, WHOLE_HEAD
+from tests.configs.reading import FULL, SLIDING, read
 
 transformers = pytest.importorskip("transformers", minversion="5")
+# Some cases hold a key that transformers ignores, to show that the result is still the same.
+pytestmark = pytest.mark.filterwarnings("ignore:from_config. .* is ignored")
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 256}
 TRAINED = {"original_max_position_embeddings": 64}
@@ -48,6 +52,17 @@ BY_LAYER = {
         "full_attention": YARN | {"rope_theta": 900.0, "truncate": False},
     },
 }
+COMPRESSED = {"head_dim": 64, "qk_rope_head_dim": 16, "rope_theta": 500.0, "rope_scaling": YARN}
+COMPRESSED["compress_rope_theta"] = 900.0
+BY_LIST = {
+    "head_dim": 64,
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_theta": [50.0, 900.0],
+    "partial_rotary_factors": [1.0, 0.5],
+    "rope_scaling": LLAMA3 | TRAINED,
+    "yarn_only_types": ["full_attention"],
+}
 SAVED = [
     ("llama", {"rope_scaling": None}),
     ("gpt_neox", {"rotary_emb_base": 500, "rotary_pct": 0.5, "rope_scaling": LINEAR}),
@@ -60,7 +75,12 @@ SAVED = [
     ("qwen2", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
     ("minimax_m2", {"rope_theta": 500.0, "head_dim": 64, "rotary_dim": 16}),
     ("jetmoe", {"rope_theta": 500.0, "kv_channels": 32}),
-    ("zamba2", {"rope_theta": 500.0, "kv_channels": 64, "attention_head_dim": 128}),
+    (
+        "zamba2",
+        {"rope_theta": 500.0, "kv_channels": 64, "attention_head_dim": 128, "use_mem_rope": True},
+    ),
+    ("deepseek_v4", COMPRESSED),
+    ("step3p5", BY_LIST),
     ("deepseek_v3", {"rope_theta": 500.0, "qk_rope_head_dim": 16, "rope_scaling": YARN}),
     ("gemma3_text", {"rope_scaling": LINEAR}),
     ("gemma3_text", {"rope_theta": 900.0, "rope_local_base_freq": 50.0, "rope_scaling": None}),
@@ -169,3 +189,41 @@ def test_mrope(family, values):
         turned = pe.Rotary.from_config(form, layout="half")(x, positions=ids.movedim(0, -1))
         expected = torch.cat((cos[..., :pairs], sin[..., :pairs]), -1)
         torch.testing.assert_close(turned, expected, rtol=0, atol=3e-5)
+
+
+def test_no_default_config_gives_a_warning():
+    accepted = set()
+    for name in transformers.CONFIG_MAPPING:
+        try:
+            config = transformers.CONFIG_MAPPING[name]()
+            kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+        except Exception:  # some have no default, or need another package
+            continue
+        for layer_type in {None, *kinds} if not name.startswith(LEARNS_FREQUENCIES) else ():
+            with contextlib.suppress(ValueError):
+                read(config, layer_type=layer_type, seq_len=9)
+                accepted.add(name)
+    assert len(accepted) > 200
+
+
+@pytest.mark.parametrize("layer_type", [FULL, SLIDING])
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        *((family, {}) for family in ("cohere2", "exaone4", "afmoe", "gemma2", "olmo3")),
+        ("smollm3", {"no_rope_layers": [0]}),
+        ("granite_swa", {"layer_rope_theta": [0]}),
+    ],
+)
+def test_a_layer_is_refused_exactly_if_positions_do_not_reach_it(family, values, layer_type):
+    sizes = {"vocab_size": 9, "intermediate_size": 8, "num_key_value_heads": 2, "pad_token_id": 0}
+    layers = {"num_hidden_layers": 1, "layer_types": [layer_type], "sliding_window": 8}
+    config = load(SIZES | sizes | layers | values | {"model_type": family})
+    model, ids = transformers.AutoModel.from_config(config).eval(), torch.arange(1, 5)[None]
+    near, far = (
+        model(ids, attention_mask=torch.ones_like(ids), position_ids=step * ids)[0]
+        for step in (1, 9)
+    )
+    refusal = pytest.raises(ValueError, match="layers that rotate")
+    with refusal if torch.equal(near, far) else contextlib.nullcontext():
+        read(config, layer_type=layer_type)

@@ -10,21 +10,14 @@ import sys
 import torch
 from torch import func
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.watching import Watcher
 
 
 def turned(x):
     angles = torch.arange(3.0, 3 + x.shape[-2])[:, None]
     u, v = x.chunk(2, -1)
     return torch.cat((u * angles.cos() - v * angles.sin(), v * angles.cos() + u * angles.sin()), -1)
-
-
-class Watcher(TorchDispatchMode):
-    seen = ()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen += (op,)
-        return op(*args, **(kwargs or {}))
 
 
 def in_every_way(f):

@@ -54,6 +54,11 @@ pe.Normalized(None)                                   | length must be a real nu
 pe.Embedding(5, 8, "rope")                            | encoding must be a Sinusoidal
 pe.Embedding(5, 8, None, scale=X)                     | scale must be a real number, got Tensor
 pe.Embedding.from_pretrained([[1.0]], None)           | weight must be a tensor
+pe.Encoded(WEIGHT, None)                              | lookup must be a module
+pe.Encoded(torch.nn.Embedding(5, 8), "rope")          | encoding must be a Sinusoidal
+pe.Rotary(8, layout="half", seq_dim=1.0)              | seq_dim must be an int, got float
+pe.positions.grid(torch.tensor(2.0))                  | sizes must be an int, got Tensor
+encode(scales=X[0, 0, 0].half())                      | the dtype of scales must be one of float32
 pe.embed([1], WEIGHT, None)                           | ids must be a tensor, got list
 pe.embed(IDS.float(), WEIGHT, None)                   | the dtype of ids must be one of int64, int32
 pe.embed(IDS, WEIGHT.long(), None)                    | the dtype of weight
@@ -187,6 +192,14 @@ norm(seq_dim=None)                                    | seq_dim must be given fo
 norm(Q[0, 0, 0], None, None, seq_dim=None)            | q must have a sequence and channels
 norm(Q[..., :6])                                      | q must have 8 channels, got 6
 norm(Q, Q[:, :, :2])                                  | k must have the rank, batch, length
+pe.Axial(*[SINUSOID] * 17)                            | of encodings must be in [1, 16], got 17
+pe.Axial(pe.Sinusoidal(8, seq_dim=1))                 | encodings must have no seq_dim of their own
+pe.embed(IDS, WEIGHT, pe.Sinusoidal(8, seq_dim=1))    | encoding must have no seq_dim of its own
+pe.Embedding(5, 8, pe.Learned(4, 8, seq_dim=1))       | encoding must have no seq_dim of its own
+pe.Encoded(SINUSOID, pe.Normalized(4, seq_dim=1))     | encoding must have no seq_dim of its own
+pe.Encoded(torch.nn.Embedding(5, 4), SINUSOID)        | the embedding must have 8 channels, got 4
+pe.Rotary(8, layout="half", start=-8)(X, X[..., :4])  | k must have at least 8 channels
+encode(scales=X[0, 0])                                | scales must have shape (), got (8,)
 norm(Q, Q[..., :4], None)                             | k must have the rank and channels of q
 norm(Q, None, ROPE, None, WEIGHT[0])                  | k_weight must be None without k
 norm(Q, None, ROPE, WEIGHT)                           | (8,), (4, 8) or (32,), got (5, 8)

@@ -113,7 +113,7 @@ def activate(label, backend=None):
 
 def launching_on_meta():
     """Sends meta tensors to the backend, as if they had memory, to lay out calls of any size."""
-    return mock.patch.object(private, "ODD_KEYS", 0)
+    return mock.patch.multiple(private, ODD_KEYS=0, address=lambda x: 2**48 + x.data_ptr())
 
 
 def current():

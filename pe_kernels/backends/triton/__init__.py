@@ -14,6 +14,16 @@ from pe_kernels.backends import gpus
 from pe_kernels.backends.base import KernelBackend, Launch, Launcher
 from pe_kernels.backends.binding import Binding
 
+_OLDEST_NVIDIA = (8, 0)  # that Triton supports; before it, bfloat16 does not compile
+
+
+def _unsupported(index: int | None) -> str | None:
+    if torch.version.hip or (found := torch.cuda.get_device_capability(index)) >= _OLDEST_NVIDIA:
+        return None
+    return "Triton needs compute capability {}.{} or later, got {}.{}".format(
+        *_OLDEST_NVIDIA, *found
+    )
+
 
 class Triton(KernelBackend):
     device_type = "cuda"
@@ -21,7 +31,7 @@ class Triton(KernelBackend):
     ptx = torch.version.hip is None  # whether kernels may hold NVIDIA's assembly
 
     def missing(self, index: int | None = None) -> str | None:
-        return gpus.no_device() or self._problem
+        return gpus.no_device() or _unsupported(index) or self._problem
 
     @functools.cached_property
     def _problem(self) -> str | None:

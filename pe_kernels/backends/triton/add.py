@@ -37,10 +37,13 @@ def _term(
 def add(
     x: tl.tensor, out: tl.tensor, table: tl.tensor,
     ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple, offset: tl.tensor, scale: tl.tensor,
+    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple,
+    offset: tl.tensor, scale: tl.tensor, scales: tl.tensor,
     sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple, ramp_length: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr, ALONG_SEQ: tl.constexpr,
 ) -> None:  # fmt: skip
+    if scales is not None:
+        scale = tl.load(scales)
     BLOCKS: tl.constexpr = (V.width + BLOCK - 1) // BLOCK
     TOKENS: tl.constexpr = V.tokens
     WIDTH: tl.constexpr = V.width

@@ -76,7 +76,8 @@ def launcher(options: EncodeOptions, ptx: bool) -> Callable[[EncodeSizes], Launc
             data = (io.x, io.out, io.k, io.k_out) if rotary else (io.x, io.out, io.table)
             indices = (io.ids, io.positions, io.offsets, io.waves)
             mask = (io.seed, io.token_numbers, options.dropout)
-            run(data, *indices, *mask, io.offset, io.scale, tokens, lookup, x, x_items, *own)
+            numbers = (io.offset, io.scale, io.scales)
+            run(data, *indices, *mask, *numbers, tokens, lookup, x, x_items, *own)
 
         return launch
 

@@ -74,11 +74,14 @@ def _walk(
 def rotate(
     x: tl.tensor, out: tl.tensor, k: tl.tensor, k_out: tl.tensor,
     ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple, offset: tl.tensor, scale: tl.tensor,
+    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple,
+    offset: tl.tensor, scale: tl.tensor, scales: tl.tensor,
     sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple,
     k_operand: tl.tuple, k_items: tl.tuple, sign: tl.tensor,
     V: tl.constexpr, RUNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    if scales is not None:
+        scale = tl.load(scales)
     BLOCKS: tl.constexpr = RUNS[len(RUNS) - 1].value.end
     TOKENS: tl.constexpr = V.tokens
     block, item = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS

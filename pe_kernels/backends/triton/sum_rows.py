@@ -53,7 +53,7 @@ def launcher(options: SumOptions, ptx: bool) -> Callable[[SumSizes], Callable[[S
         finish = finishes.launch(programs, shape)
 
         def launch(io: SumBuffers) -> None:
-            shared = (io.sorted_ids, rows, chunks, io.scale)
+            shared = (io.sorted_ids, rows, chunks, io.scale, io.scales)
             place = (io.positions, io.offsets, io.waves, io.offset, tokens, places)
             mask = (io.seed, io.token_numbers, options.dropout)
             start((io.out, io.partials, io.grad), *shared, io.order, grad, *place, *mask)
@@ -85,7 +85,7 @@ def _partners(c: tl.tensor, RUNS: tl.constexpr) -> tl.tuple:
 @common.kernel
 def sum_chunks(
     out: tl.tensor, partials: tl.tensor, grad: tl.tensor,
-    sorted_ids: tl.tensor, rows: tl.tuple, chunks: tl.tuple, scale: tl.tensor,
+    sorted_ids: tl.tensor, rows: tl.tuple, chunks: tl.tuple, scale: tl.tensor, scales: tl.tensor,
     order: tl.tensor, layout: tl.tuple,
     positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor, offset: tl.tensor,
     sizes: tl.tuple, places: tl.tuple, seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple,
@@ -93,6 +93,8 @@ def sum_chunks(
     EVEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """``EVEN`` says that the gradient's rows are evenly spaced."""
+    if scales is not None:
+        scale = tl.load(scales)
     WIDTH: tl.constexpr = V.width
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     chunk, first = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK
@@ -151,12 +153,14 @@ def sum_chunks(
 @common.kernel
 def finish_rows(
     out: tl.tensor, partials: tl.tensor,
-    sorted_ids: tl.tensor, rows: tl.tuple, chunks: tl.tuple, scale: tl.tensor,
+    sorted_ids: tl.tensor, rows: tl.tuple, chunks: tl.tuple, scale: tl.tensor, scales: tl.tensor,
     starts: tl.tensor, tokens: tl.tensor, joins: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs that join come first, so that a long sum overlaps the clearing."""
+    if scales is not None:
+        scale = tl.load(scales)
     program = tl.program_id(0)
     if program < joins:
         edges = (chunks.chunks - 1).to(tl.int32)

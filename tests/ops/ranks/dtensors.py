@@ -401,3 +401,33 @@ def compiled_for_changing_lengths_and_offsets(mesh):
             (floats(2, 3, length, 8), S2),
             compiled=functools.partial(compiled, **options),
         )
+
+
+@case(world=4)
+def a_dim_that_is_cut_against_the_order_of_the_mesh(mesh):
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
+
+    mesh, whole = init_device_mesh("cpu", (2, 2)), torch.randn(2, 8, 8)
+    positions, (first, second) = torch.randint(99, (2, 8)), mesh.get_coordinate()
+
+    def against(x):
+        usual, order = spread(x, mesh, (S1, S1)), (ShardOrderEntry(1, (1, 0)),)
+        spec = DTensorSpec(mesh, usual.placements, usual._spec.tensor_meta, order)
+        return DTensor(x.chunk(4, 1)[2 * second + first].clone(), spec, requires_grad=False)
+
+    assert torch.equal(against(whole).full_tensor(), whole)
+    assert torch.equal(ROPE(against(whole)).full_tensor(), ROPE(whole))
+    y = ROPE(spread(whole, mesh, (S1, S1)), positions=against(positions))
+    assert torch.equal(y.full_tensor(), ROPE(whole, positions=positions))
+
+
+@case()
+def a_compiled_graph_is_cached(mesh):
+    from torch._dynamo.utils import counters
+
+    x = spread(torch.randn(2, 6, 8), mesh, S1)
+    counters.clear()
+    for _ in range(2):
+        torch.compiler.reset()
+        assert torch.equal(torch.compile(ROPE, fullgraph=True)(x).to_local(), ROPE(x).to_local())
+    assert counters["aot_autograd"]["autograd_cache_hit"] > 0, dict(counters["aot_autograd"])

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed import checkpoint
@@ -192,6 +193,42 @@ def compiled_parallel_style_with_a_learned_table(mesh):
     y.square().sum().backward()
     expected.square().sum().backward()
     assert_same_gradients(model, single)
+
+
+@case(*STYLES, "rowwise_to_whole")
+def parallel_style_on_the_lookup_of_encoded(mesh, style):
+    styles = STYLES | {"rowwise_to_whole": lambda: parallel.RowwiseParallel(input_layouts=R)}
+    ids, offsets = torch.randint(VOCABULARY, (3, 6)), torch.tensor([0, 3, 1])
+    for name in ("learned", *FIXED):
+        lookup = nn.Embedding(VOCABULARY, WIDTH)
+        single = pe.Encoded(lookup, encoding_named(name), scale=2.0)
+        model = parallel.parallelize_module(
+            copy.deepcopy(single), mesh, {"lookup": styles[style]()}
+        )
+        given = ids.chunk(2, 1)[mesh.get_rank()] if style == "sequence" else ids
+        y, expected = gathered(model(given, offset=offsets)), single(ids, offset=offsets)
+        assert_close(y, expected)
+        torch.autograd.backward([y, expected], [torch.randn_like(expected)] * 2)
+        assert_same_gradients(model, single)
+
+
+@case()
+def parallel_styles_that_are_refused(mesh):
+    for style in (parallel.ColwiseParallel(), parallel.RowwiseParallel(output_layouts=S1)):
+        model = pe.Encoded(nn.Embedding(VOCABULARY, WIDTH), encoding_named("learned"))
+        parallel.parallelize_module(model, mesh, {"lookup": style})
+        with pytest.raises(ValueError, match="use_local_output=False"):
+            model(torch.randint(VOCABULARY, (3, 6)))
+        with pytest.raises(KeyError, match=r"pe\.Encoded"):
+            parallel.parallelize_module(pe.Embedding(4, WIDTH, pe.Learned(4, WIDTH)), mesh, style)
+
+
+@case()
+def fsdp_with_a_learned_table_in_its_own_group(mesh):
+    single = Model("learned", tied=False)
+    model = copy.deepcopy(single)
+    fully_shard(model.embedding.encoding, mesh=mesh)
+    train_beside(fully_shard(model, mesh=mesh), single, mesh)
 
 
 @case(world=4)

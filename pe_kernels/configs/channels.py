@@ -1,0 +1,99 @@
+"""Which channels of a head turn, and by which axis."""
+
+from pe_kernels.configs import families, reading
+from pe_kernels.configs.schedules import fraction
+from pe_kernels.configs.settings import Settings, brief, contradiction, count, differ
+from pe_kernels.core.spec import MAX_WIDTH
+
+_FRACTION, _LATENT = "partial_rotary_factor", "qk_rope_head_dim"
+# Older names that never mean anything else.
+_SAME_AS = {"hidden_size": ("n_embd", "d_model"), "num_attention_heads": ("n_head", "n_heads")}
+
+
+def span(model: Settings, rope: Settings, rope_type: str) -> tuple[int, int | None]:
+    """The width that the schedule spans, and where the rotation starts if it is partial."""
+    latent = model.get(_LATENT)
+    if latent is not None and model.flag("use_mla", True):
+        # Counting from the end serves a whole latent-attention head and its rotary part alike.
+        dim = _latent_width(model, rope)
+        return dim, -dim
+    head = _head_width(model)
+    dim = head if rope_type == "proportional" else _turning_width(model, rope, rope_type, head)
+    turning = dim + dim % 2
+    if not 0 < turning <= head:
+        raise ValueError(
+            f"config must rotate whole pairs within head_dim, got {dim} of {head} channels"
+        )
+    if model["model_type"] in families.TURNS_THE_END:
+        return dim, -turning
+    return dim, None if turning == head else 0
+
+
+def _latent_width(model: Settings, rope: Settings) -> int:
+    if model[_LATENT] == 0:
+        raise ValueError(
+            f"config must describe a rotary model, got {_LATENT} = 0, which does not rotate"
+        )
+    dim = count(_LATENT, model[_LATENT], MAX_WIDTH)
+    if "rotary_dim" in model and model["rotary_dim"] != dim:
+        raise contradiction(_LATENT, dim, "rotary_dim", model["rotary_dim"])
+    if (share := fraction(rope)) != 1:
+        wholes = [model.number("head_dim", dim), model.number("qk_nope_head_dim", dim) + dim]
+        if all(abs(whole * share - dim) >= 1 for whole in wholes):
+            raise contradiction(_LATENT, dim, _FRACTION, share)
+    return dim
+
+
+def _head_width(model: Settings) -> int:
+    if name := reading.size_name(model, "head_dim"):
+        return count(name, model[name], MAX_WIDTH)
+    if reading.size_name(model, "hidden_size") is None:
+        raise ValueError("config must give head_dim, or hidden_size and num_attention_heads")
+    head = _size(model, "hidden_size") // _size(model, "num_attention_heads")
+    return count("hidden_size // num_attention_heads", head, MAX_WIDTH)
+
+
+def _size(model: Settings, size: str) -> int:
+    name = reading.size_name(model, size) or size
+    for other in _SAME_AS[size]:
+        if other in model and differ(model[other], model[name]):
+            raise contradiction(name, model[name], other, model[other])
+    return count(name, model[name])
+
+
+def _turning_width(model: Settings, rope: Settings, rope_type: str, head: int) -> int:
+    family, share = model["model_type"], fraction(rope)
+    dim = int(head * share)
+    if rope_type == "default" and family in families.WHOLE_HEAD:
+        if share != 1:
+            model.notes.append(
+                f"{_FRACTION} is ignored: model_type {family!r} turns whole heads unless scaled"
+            )
+        if model.given.get("rotary_dim") == head:
+            model.read.add("rotary_dim")
+        return head
+    if model.get("rotary_dim") is None or family in families.IGNORES_ROTARY_DIM:
+        return dim
+    stated = count("rotary_dim", model["rotary_dim"], MAX_WIDTH)
+    if _FRACTION not in rope.given:
+        return stated
+    if "rotary_dim" in model.given and stated != dim:
+        raise contradiction("rotary_dim", stated, f"{_FRACTION} * head_dim", dim)
+    return dim
+
+
+def axes(rope: Settings, pairs: int) -> list[int] | None:
+    """The M-RoPE axis of each pair."""
+    if "mrope_section" not in rope and rope.get("rope_type") != "mrope":
+        return None
+    given = rope["mrope_section"]
+    if len(rope.entries("mrope_section")) != 3:
+        raise ValueError(
+            f"mrope_section must have 3 entries (time, height, width), got {brief(given)}"
+        )
+    sizes = [count("mrope_section", each, MAX_WIDTH) for each in given]
+    if rope.flag("mrope_interleaved"):
+        return [i % 3 if i < 3 * sizes[i % 3] else 0 for i in range(pairs)]
+    if sum(sizes) != pairs:
+        raise ValueError(f"mrope_section must sum to {pairs}, the number of pairs, got {sizes}")
+    return [axis for axis, size in enumerate(sizes) for _ in range(size)]

@@ -1,0 +1,73 @@
+"""Sizes and numbers that may be symbols, while torch traces.
+
+Dynamo shows a symbol as a plain int, float or bool. Torch's helpers are imported late, because they
+bring sympy with them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+in_jit_trace: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def holds(condition: Any) -> bool:
+    """False for a condition on a tensor's values, which is then left to the op's own checks."""
+    if not (is_dynamo_compiling() or type(condition) is torch.SymBool):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def always_holds(condition: Any) -> bool:
+    """Whether it holds for every value of its symbols. Asking does not narrow their range."""
+    if not (is_dynamo_compiling() or type(condition) is torch.SymBool):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether two shapes are known to."""
+    if len(first) != len(second):
+        return True
+    return any(holds(a != b) for a, b in zip(first, second, strict=True))
+
+
+def at_least_one(size: Any) -> Any:
+    """``jit.trace`` gives a size as a tensor."""
+    return size.clamp(min=1) if isinstance(size, Tensor) else torch.sym_max(size, 1)
+
+
+def varies(number: Any) -> bool:
+    """Whether a traced graph takes this number as an input, or computes it."""
+    if not is_dynamo_compiling():
+        return isinstance(number, SYMBOLS)
+    if type(number) in (int, float):
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        return not has_static_value(number)
+    return is_numpy_scalar(number)  # which Dynamo turns into a tensor
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+
+
+def constant(value: Any) -> Any:
+    """Ties a traced graph to the present value of a number, or of each in a sequence."""
+    if not torch.compiler.is_compiling():
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if is_dynamo_compiling() and (isinstance(value, Tensor) or type(value).__module__ == "numpy"):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        return tuple(constant(each) for each in value)
+    return guard_scalar(value) if isinstance(value, (int, float, *SYMBOLS)) else value

@@ -1,0 +1,166 @@
+"""A key that bears on position is applied, refused or named in a warning."""
+
+import types
+
+import pytest
+
+import pe_kernels as pe
+from tests.configs.reading import (
+    HEAD,
+    LINEAR,
+    YARN,
+    assert_turns,
+    ladder,
+    read,
+    read_with_warning,
+)
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        *(({key: 2}, key) for key in ("rope_magic", "ntk_alpha", "ropeTheta", "rotary-pct")),
+        *(({key: 2}, key) for key in ("compress_pos_emb", "position_scale", "beta_fast")),
+        ({"interpolate_factor": 2}, "interpolate_factor"),
+        ({"rope_type": "linear"}, "rope_type"),
+        ({"rotary_scaling_factor": 2}, "rotary_scaling_factor"),
+        ({"position_embedding_type": "mystery"}, "position_embedding_type"),
+        ({"attn_config": {"rope_impl": "mystery"}}, "attn_config.rope_impl"),
+        ({"a": {"b": {"rope_theta": 7}}}, "a.b.rope_theta"),
+        ({"blocks": [{}, types.SimpleNamespace(xpos=True)]}, "blocks.xpos"),
+        ({"text_config": HEAD | {"yarn_magic": 2}}, "yarn_magic"),
+        ({"text_config": HEAD, "yarn_magic": 2}, "yarn_magic"),
+        ({"layer_types": ["a"], "per_layer_config": {0: {"rope_magic": 2}}}, "rope_magic"),
+        ({"rope_scaling": {"anything": 2}}, "anything"),
+        ({"rope_scaling": {"rope_type": "default", "factor": 2}}, "factor"),
+        ({"rope_scaling": {"rope_type": "default", "extra": {"a": 1}}}, "extra"),
+        ({"rope_parameters": {"a": {"rope_theta": 100, "anything": 2}}}, "anything"),
+        ({"rope_parameters": {"a": {"rope_theta": 100}, "factor": 2}}, "rope_parameters.factor"),
+    ],
+)
+def test_an_unknown_key_is_named_and_changes_nothing(keys, name):
+    assert_turns(read_with_warning(HEAD | keys, name), ladder())
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope_parameters": {"rope_theta": 7}}, "rope_theta = 100.0 is ignored"),
+        ({"rope_parameters": {"a": {"rope_theta": 7}}}, "rope_theta = 100.0 is ignored"),
+        ({"layer_rope_theta": [7, 7]}, "rope_theta = 100.0 is ignored"),
+        ({"text_config": HEAD | {"rope_theta": 7}}, "rope_theta.* beside text_config"),
+        ({"rope_scaling": LINEAR | {"type": "default"}}, "rope_scaling.type is ignored"),
+        ({"rope_scaling": LINEAR | {"beta_fast": 8}}, "beta_fast .* 'linear' does not read"),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale_all_dim is ignored"),
+        ({"rope_scaling": YARN, "original_max_position_embeddings": 32}, "= 64 in the schedule"),
+        ({"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 9}}, "original_max"),
+        ({"rope_parameters": {"a": YARN | {"truncate": False}}}, "truncate is ignored"),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor is ign"),
+        ({"model_type": "llama", "rotary_dim": 4}, "rotary_dim"),
+        ({"model_type": "mistral_large4"}, "factors in its checkpoint"),
+    ],
+)
+def test_a_key_that_transformers_overrides_or_ignores_is_named(keys, message):
+    read_with_warning(HEAD | keys, message, seq_len=9)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"routed_scaling_factor": 2.5, "properties": 1, "positive_weight": 2, "composition": 1},
+        {"max_position_embeddings": 9, "original_max_position_embeddings": 4, "rope_magic": None},
+        {"use_mrope": False, "interpolate_factor": 1, "rotary": True, "alibi": False},
+        {"llama_4_scaling": {"beta": 0.1}, "indexer_rope_interleave": True},
+        {"vision_config": {"rope_theta": 7}, "drafter": {"model_type": "a", "rope_theta": 7}},
+        {"label2id": {"rope": 0}, "position_embedding_type": "RoPE"},
+        {"position_embedding_type": "absolute", "local_rope_theta": 100.0},
+        {"rope_scaling": {"type": "dynamic", "alpha": 1, "factor": 1, "beta_fast": 32}},
+    ],
+)
+def test_keys_that_leave_the_rotation_alone_give_no_warning(keys):
+    assert_turns(read(HEAD | keys), ladder())
+
+
+def test_a_warning_is_short_and_points_at_the_caller():
+    config = HEAD | {f"rope_{i}": 1 for i in range(1000)}
+    with pytest.warns(UserWarning, match="rope_0, rope_1.* and 992 more") as caught:
+        pe.Rotary.from_config(config, layout="half")
+    assert caught[0].filename == __file__
+    assert len(str(caught[0].message)) < 300
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "stated", "other"),
+    [
+        ("rope_interleave", True, "interleaved", "half"),
+        ("rotary_emb_interleaved", False, "half", "interleaved"),
+        ("is_neox_style", True, "half", "interleaved"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_layout_other_than_the_config_states(key, value, stated, other):
+    config = {"text_config": HEAD | {key: value}}
+    assert read(config, layout=stated).layout == stated
+    with pytest.warns(UserWarning, match=f"{key} = {value} is ignored: layout='{other}'"):
+        assert pe.Rotary.from_config(config, layout=other).layout == other
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("model_type", name) for name in ("nemotron_h", "jamba", "kimi_linear")),
+        *(("position_embedding_type", name) for name in ("absolute", "relative_key", "nope")),
+        *((name, False) for name in ("rotary", "use_rope", "use_mem_rope")),
+        ("mla_use_nope", True),
+        ("alibi", "true"),
+        ("alibi", 1),
+        ("qk_rope_head_dim", 0),
+    ],
+)
+def test_a_model_that_does_not_rotate(key, value):
+    with pytest.raises(ValueError, match=f"got {key} = .* does not rotate"):
+        read(HEAD | {key: value})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attn_config": {"alibi": True}},
+        {"attn_config": {"rope": False}},
+        {"model_type": "granitemoehybrid", "position_embedding_type": None},
+    ],
+)
+def test_a_model_that_says_so_less_plainly(keys):
+    with pytest.raises(ValueError, match="does not rotate"):
+        read(HEAD | keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rotary_emb_base": 7}, "rope_theta and rotary_emb_base"),
+        ({"attn_config": {"rope_theta": 7}}, "rope_theta and attn_config.rope_theta"),
+        ({"rotary_pct": 0.5, "rope_pct": 0.25}, "rotary_pct and rope_pct"),
+        ({"rotary_dim": 2, "partial_rotary_factor": 0.5}, "rotary_dim and partial_rotary_factor"),
+        ({"qk_rope_head_dim": 2, "partial_rotary_factor": 0.75}, "qk_rope_head_dim and partial"),
+        ({"head_dim": None, "hidden_size": 8, "n_embd": 16}, "hidden_size and n_embd"),
+        ({"rope_scaling": YARN | {"type": "linear"}}, "rope_type and type"),
+        ({"rope_scaling": LINEAR, "rope_parameters": YARN}, "rope_type and rope_scaling.rope_type"),
+        ({"rope_scaling": LINEAR, "rope_parameters": LINEAR | {"factor": 3}}, "factor and rope_s"),
+        ({"rope_scaling": {"a": LINEAR}, "rope_parameters": {"a": YARN}}, "and rope_scaling"),
+        ({"rope_scaling": LINEAR, "yarn": {"factor": 2}}, "and yarn.rope_type"),
+        ({"rope_scaling": YARN | {"attention_factor": 2, "attn_factor": 3}}, "from attn_factor"),
+        ({"rope_scaling": YARN, "text_config": HEAD}, "rope_scaling beside text_config"),
+        ({"text_config": HEAD, "llm_config": {"head_dim": 8}}, "text_config and llm_config"),
+    ],
+)
+def test_settings_that_contradict_each_other(keys, message):
+    with pytest.raises(ValueError, match=message):
+        read(HEAD | keys)
+
+
+def test_a_config_of_several_models_names_them():
+    with pytest.raises(ValueError, match=r"pass one of its parts, \('encoder', 'decoder'\)"):
+        read({"encoder": HEAD, "decoder": HEAD})
