@@ -34,7 +34,7 @@ def _rope(work: Rotate) -> pe.Rotary | pe.Axial:
 
 def _our_rotation(work: Rotate, positions: Tensor | None) -> Function:
     rope, offset = _rope(work), work.offset
-    return lambda q, k: rope(q, k, positions=positions, offset=offset, seq_dim=2)
+    return lambda q, k, out=None: rope(q, k, positions=positions, offset=offset, seq_dim=2, out=out)
 
 
 def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Function:
@@ -162,4 +162,21 @@ def gather(
         contenders.append(Contender("no dropout", _bound(undropping, inputs, grads)))
     if not backward:
         contenders.append(Contender("clone", lambda: [y.clone() for y in outputs]))
+    if not backward and type(work) is Rotate:
+        contenders += _without_allocating(ours, inputs, outputs)
     return contenders
+
+
+def _without_allocating(
+    ours: Function, inputs: list[Tensor], outputs: list[Tensor]
+) -> list[Contender]:
+    """Turning in place goes on from its own results, which stay of the same size."""
+    (q, k), out = inputs, tuple(torch.zeros_like(y) for y in outputs)
+    own = (q.clone(), k.clone())
+    contenders = [
+        Contender("out=", lambda: ours(*inputs, out=out)),
+        Contender("in place", lambda: ours(*own, out=own)),
+    ]
+    for each in contenders:
+        assert all(map(torch.equal, each.run(), outputs)), f"{each.name} is wrong"
+    return [*contenders, Contender("copy_", lambda: [out[0].copy_(q), out[1].copy_(k)])]

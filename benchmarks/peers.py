@@ -3,6 +3,7 @@
 They are imported when asked for; one that is not installed is left out of the results.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -88,17 +89,22 @@ def flash_attention(work: Rotate, like: Tensor, backward: bool) -> Function | No
     ]
 
 
-def flashinfer(work: Rotate, like: Tensor, backward: bool) -> Function | None:
-    from flashinfer.rope import apply_rope_pos_ids
+def flashinfer(
+    work: Rotate, like: Tensor, backward: bool, in_place: bool = False
+) -> Function | None:
+    from flashinfer.rope import apply_rope_pos_ids, apply_rope_pos_ids_inplace
 
     if like.dtype == torch.float32 or backward or (work.batch > 1 and not work.transposed):
         return None
     where = torch.arange(work.offset, work.offset + work.length, device=like.device)
-    where = where.repeat(work.batch).int()
+    options = (where.repeat(work.batch).int(), work.dim, work.layout != "half")
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         q, k = (x.transpose(1, 2).flatten(0, 1) for x in inputs)
-        outputs = apply_rope_pos_ids(q, k, where, work.dim, work.layout != "half")
+        if in_place:
+            apply_rope_pos_ids_inplace(q, k, *options)
+            return inputs
+        outputs = apply_rope_pos_ids(q, k, *options)
         return [y.unflatten(0, (work.batch, -1)).transpose(1, 2) for y in outputs]
 
     return run
@@ -123,10 +129,15 @@ def flashinfer_norm(work: NormRotate, like: Tensor, backward: bool) -> Function 
 
 PEERS: dict[str, dict[str, Callable[[Rotate, Tensor, bool], Function | None]]] = {
     "cpu": {"ONNX Runtime": onnx_runtime, "rotary-embedding-torch": rotary_embedding_torch},
-    "cuda": {"Liger": liger, "flash-attention": flash_attention, "FlashInfer": flashinfer},
+    "cuda": {
+        "Liger": liger,
+        "flash-attention": flash_attention,
+        "FlashInfer": flashinfer,
+        "FlashInfer in place": functools.partial(flashinfer, in_place=True),
+    },
 }
 NORM_PEERS = {"cpu": {}, "cuda": {"Liger": liger_norm, "FlashInfer": flashinfer_norm}}
-IN_PLACE = ("Liger",)
+IN_PLACE = ("Liger", "FlashInfer in place")
 PACKAGES = (
     "onnxruntime",
     "rotary-embedding-torch",

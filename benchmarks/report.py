@@ -91,6 +91,19 @@ def norm_rivals(runs: dict[str, Row]) -> str:
     return table(["Run", "Pass", *rivals], lines, 2)
 
 
+def without_allocating(runs: dict[str, Row]) -> str:
+    rivals, lines = ["in place", "copy_", "ONNX Runtime", "Liger", "FlashInfer in place"], []
+    for name in ("cpu-huge-pages", "gpu"):
+        for row in runs[name]["rows"] if name in runs else []:
+            if "out=" in (times := row["microseconds"]):
+                own, label = times["out="][1], [RUNS[name], row["workload"], row["dtype"]]
+                ratios = [
+                    number(times[each][1] / own if each in times else None) for each in rivals
+                ]
+                lines.append([*label, duration(own), *ratios])
+    return table(["Run", "Shape", "dtype", "out=", *rivals], lines, 3)
+
+
 def accumulation(runs: dict[str, Row]) -> str:
     lines = []
     for name, run in runs.items():
@@ -117,6 +130,7 @@ def details(run: Row) -> str:
         row for row in run["rows"] if row["suite"] not in ("step", "new length", "accumulation")
     ]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
+    names = [name for name in names if name not in ("out=", "in place", "copy_")]
     lines = []
     for row in rows:
         low, median, high = ours(row)
@@ -199,6 +213,8 @@ def tables_page(runs: dict[str, Row]) -> str:
         "norm_rotate beside its parts": "Geometric means over the main shapes. `rms_norm + ours` "
         "is `F.rms_norm` and then our rotation.\n`rotation alone` does no norm, and is the limit."
         f"\n\n{norm_rivals(runs)}",
+        "Rotating without allocating": "Each column is a time over that of `out=` into other "
+        f"tensors.\n\n{without_allocating(runs)}",
         "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
         f"\n\n{accumulation(runs)}",
         "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, fx
 
 from pe_kernels.core import checks
-from pe_kernels.core.spec import NONE, field
+from pe_kernels.core.spec import NONE, as_cos_sin, field, without_gain
 from pe_kernels.ops import jagged
 from pe_kernels.ops import norm_rotate as norm_op
+from pe_kernels.ops import norm_rotate_out as norm_out_op
+from pe_kernels.ops import rotate_out as rotate_op
 from pe_kernels.ops.encode import encode
+from pe_kernels.ops.tokens import check_seq_dim
 
 
 @fx.wrap
@@ -57,14 +60,60 @@ def rotate(
 
 
 @fx.wrap
+@fx.has_side_effect
+def rotate_out(
+    x: Any, k: Any, text: str, positions: Any, offset: Any, seq_dim: Any, out: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    if out is None:  # FX knows that only when the graph runs
+        return rotate(x, k, text, positions, offset, seq_dim)
+    if not isinstance(x, Tensor) or not (k is None or isinstance(k, Tensor)):
+        checks.tensor("x", x)
+        checks.tensor("k", k)
+    rotate_op.rotate_out(x, k, out, text, positions, offset, seq_dim)
+    return out if k is None else tuple(out)
+
+
+@fx.wrap
+@fx.has_side_effect
+def move(x: Any, text: str, positions: Any, offset: Any, seq_dim: Any, out: Any) -> Any:
+    if positions is None:
+        positions = _zero_positions(checks.tensor("x", x), seq_dim, field(text, "num_axes"))
+    return rotate_out(x, None, without_gain(text), positions, offset, seq_dim, out)
+
+
+def _zero_positions(x: Tensor, seq_dim: int | None, axes: int | None) -> Tensor:
+    if x.layout == torch.jagged:
+        rows = jagged.Rows("x", x, seq_dim)
+        length = rows.dense.shape[rows.seq]
+    else:
+        seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        check_seq_dim("x", x, seq_dim, has_channels=True)
+        length = x.shape[-2 if seq_dim is None else seq_dim]
+    zero = torch.zeros((), dtype=torch.int64, device=x.device)
+    return zero.expand(length) if axes is None else zero.expand(length, axes)
+
+
+@fx.wrap
 def norm_rotate(
     q: Any, k: Any, q_weight: Any, k_weight: Any, text: str, positions: Any, offset: Any,
     seq_dim: Any, eps: Any, weight_offset: Any, across_heads: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
-    outputs = norm_op.norm_rotate(
+    call = norm_op.call_from_user(
         q, k, q_weight, k_weight, text, positions, offset, seq_dim, eps, weight_offset, across_heads
     )
+    outputs = norm_op.OP.route(call)
     return outputs[0] if k is None else (outputs[0], outputs[1])
+
+
+@fx.wrap
+@fx.has_side_effect
+def norm_rotate_out(out: Any, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+    """With the arguments of ``norm_rotate``."""
+    if out is None:
+        return norm_rotate(*arguments)
+    call = norm_op.call_from_user(*arguments)
+    norm_out_op.norm_rotate_out(call, out)
+    return out if call.k is None else tuple(out)
 
 
 @fx.wrap
@@ -82,6 +131,12 @@ def table(positions: Any, text: str, dtype: Any) -> Tensor:
     flat = positions.reshape(-1) if axes is None else positions.reshape(-1, axes)
     zeros = flat.new_zeros(dim, dtype=dtype).expand(flat.shape[0], dim)
     return encode(zeros, None, None, None, text, flat, 0, 0)[0].view(*shape, dim)
+
+
+@fx.wrap
+def cos_sin(positions: Any, text: str, dtype: Any) -> tuple[Tensor, Tensor]:
+    pairs = table(positions, as_cos_sin(text), dtype).unflatten(-1, (field(text, "dim") // 2, 2))
+    return pairs.select(-1, 0).contiguous(), pairs.select(-1, 1).contiguous()
 
 
 @fx.wrap

@@ -26,6 +26,7 @@ def norm_rotate(
     positions: Tensor | None = None,
     offset: int | Tensor = 0,
     seq_dim: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 
 
@@ -43,6 +44,7 @@ def norm_rotate(
     positions: Tensor | None = None,
     offset: int | Tensor = 0,
     seq_dim: int | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -60,6 +62,7 @@ def norm_rotate(
     positions: Tensor | None = None,
     offset: int | Tensor = 0,
     seq_dim: int | None = None,
+    out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Norm q and k by their root mean square and rotate them, in one pass.
 
@@ -80,6 +83,7 @@ def norm_rotate(
         positions: As for ``Rotary``.
         offset: Likewise.
         seq_dim: Likewise. ``across_heads`` and weights for each head need it, and four dims.
+        out: As for ``Rotary``.
 
     Example:
         >>> import torch
@@ -87,20 +91,23 @@ def norm_rotate(
         >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
         tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
     """
-    norm = (eps, weight_offset, across_heads)
-    if encoding is None:
-        return leaves.norm_rotate(q, k, q_weight, k_weight, NONE, positions, offset, seq_dim, *norm)
-    if not isinstance(encoding, (Rotary, Axial)):
-        raise checks.wrong_type("encoding", encoding, _ENCODINGS)
-    if not encoding._rotates:
-        raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
-    seq = seq_dim if encoding._seq_dim is None else leaves.or_own(seq_dim, encoding._seq_dim)
-    if encoding._is_fusable():
+    norm, seq, text = (eps, weight_offset, across_heads), seq_dim, NONE
+    if encoding is not None:
+        if not isinstance(encoding, (Rotary, Axial)):
+            raise checks.wrong_type("encoding", encoding, _ENCODINGS)
+        if not encoding._rotates:
+            raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
+        if encoding._seq_dim is not None:
+            seq = leaves.or_own(seq_dim, encoding._seq_dim)
         text = encoding._text
-        return leaves.norm_rotate(q, k, q_weight, k_weight, text, positions, offset, seq, *norm)
+    if encoding is None or encoding._is_fusable():
+        arguments = (q, k, q_weight, k_weight, text, positions, offset, seq, *norm)
+        if out is None:
+            return leaves.norm_rotate(*arguments)
+        return leaves.norm_rotate_out(out, *arguments)
     normed = [
         leaves.norm_rotate(x, None, weight, None, NONE, None, 0, seq, *norm)
         for x, weight in ((q, q_weight), (k, k_weight))
         if x is not None
     ]
-    return encoding(*normed, **unfused.given(positions, offset, seq_dim))  # type: ignore[no-any-return]
+    return encoding(*normed, **unfused.given(positions, offset, seq_dim, out))  # type: ignore[no-any-return]

@@ -12,9 +12,9 @@ from pe_kernels.encodings import Encoding
 from pe_kernels.ops.tokens import check_seq_dim
 
 
-def given(positions: Any, offset: Any, seq_dim: Any) -> dict[str, Any]:
+def given(positions: Any, offset: Any, seq_dim: Any, out: Any = None) -> dict[str, Any]:
     """Those that differ from their defaults, since a subclass's ``forward`` may lack the others."""
-    found = {"positions": positions, "offset": offset, "seq_dim": seq_dim}
+    found = {"positions": positions, "offset": offset, "seq_dim": seq_dim, "out": out}
     if type(offset) is int and symbols.always_holds(offset == 0):
         found["offset"] = None
     return {name: value for name, value in found.items() if value is not None}

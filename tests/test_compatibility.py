@@ -29,10 +29,13 @@ SIGNATURES = {
     "Sinusoidal.table": "self, positions, *, dtype=torch.float32",
     "Rotary": "dim, *, layout, base=10000.0, frequencies=None, gain=1.0, start=None, axes=None, "
     "seq_dim=None",
-    "Rotary.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None",
+    "Rotary.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, out=None",
+    "Rotary.move": "self, x, *, offset=0, positions=None, seq_dim=None, out=None",
+    "Rotary.cos_sin": "self, positions, *, dtype=torch.float32",
     "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None, seq_dim=None",
     "Axial": "*encodings, axes=None, seq_dim=None",
-    "Axial.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, scale=None, dropout=0.0",
+    "Axial.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, scale=None, dropout=0.0, "
+    "out=None",
     "Axial.table": "self, positions, *, dtype=torch.float32",
     "Learned": "num_positions, dim, *, device=None, dtype=None, seq_dim=None",
     "Learned.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
@@ -40,7 +43,7 @@ SIGNATURES = {
     "Normalized": "length, *, seq_dim=None",
     "Normalized.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
     "norm_rotate": "q, k, encoding, q_weight=None, k_weight=None, *, eps=1e-06, "
-    f"weight_offset=0.0, across_heads=False, {PLACE}, seq_dim=None",
+    f"weight_offset=0.0, across_heads=False, {PLACE}, seq_dim=None, out=None",
     "ALiBi": "num_heads",
     "ALiBi.forward": "self, q_len, k_len, *, offset=0",
     "ALiBi.score_mod": "self, *, offset=0",
@@ -74,6 +77,12 @@ SCHEMAS = [
     "int? seq_dim=None, float eps=9.9999999999999995e-07, float weight_offset=0., "
     "bool across_heads=False, bool wants_q=True, bool wants_q_weight=False, bool wants_k=False, "
     "bool wants_k_weight=False, str? backend=None) -> Tensor[]",
+    "rotate_out(Tensor x, Tensor? k, Tensor(a!) out, Tensor(b!)? k_out, Tensor? positions, "
+    "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, str? backend=None) -> ()",
+    "norm_rotate_out(Tensor q, Tensor? k, Tensor(a!) out, Tensor(b!)? k_out, Tensor? q_weight, "
+    "Tensor? k_weight, Tensor? positions, Tensor? offsets, SymInt offset, str encoding, "
+    "int? seq_dim=None, float eps=9.9999999999999995e-07, float weight_offset=0., "
+    "bool across_heads=False, str? backend=None) -> ()",
 ]
 
 

@@ -19,9 +19,9 @@ TEXT = "Déjà vu, 位置 and 🙂.\nA second line.\n" * 8
 # The examples import their neighbours, as scripts do.
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples")
-    corpus, model, demo, compare, encoder_decoder, qk_norm = map(
+    corpus, model, demo, compare, encoder_decoder, qk_norm, decode = map(
         importlib.import_module,
-        ["corpus", "model", "train", "compare_encodings", "encoder_decoder", "qk_norm"],
+        ["corpus", "model", "train", "compare_encodings", "encoder_decoder", "qk_norm", "decode"],
     )
 
 
@@ -249,3 +249,15 @@ def test_encoder_decoder_learns_to_reverse():
     assert int(re.search(r"reversed exactly: (\d+) of 500", output)[1]) >= 490
     before, after = output.splitlines()[0].split(" -> ")
     assert after == before[::-1]
+
+
+def test_decoding_with_moved_keys_matches_a_recomputation(monkeypatch):
+    output = output_of(decode, "--tokens", 200)
+    assert 0 < float(re.search(r"in a logit: (\S+),", output)[1]) <= 1e-5
+
+    def with_the_gain_again(self, keys, destination):
+        decode.ROPE(keys, positions=torch.full((decode.HALF,), -decode.HALF), out=destination)
+
+    monkeypatch.setattr(decode.Cache, "move", with_the_gain_again)
+    with pytest.raises(SystemExit, match="the logits differ"):
+        output_of(decode, "--tokens", 200)

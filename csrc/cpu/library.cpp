@@ -17,6 +17,7 @@ namespace pe {
 namespace {
 
 constexpr int64_t kBytesPerThread = 1 << 17;  // less is quicker than waking a thread
+constexpr int64_t kMaxParts = 512;
 
 // torch_get_num_threads and torch_parallel_for, of LibTorch's stable C ABI. Python hands them over,
 // so that building needs no torch. Both return 0 for success.
@@ -41,9 +42,9 @@ const Kernels& kernels_up_to([[maybe_unused]] int64_t cap) {
 // when the output is written, or it would hold for whatever the allocator puts there next.
 class HugePages {
  public:
-  HugePages(const Target& target, void* data, int64_t bytes) {
+  HugePages(const Geometry& g, const Target& target, void* data, int64_t bytes) {
     constexpr uintptr_t kHuge = 2 << 20;
-    if (!target.huge_pages || !data) return;
+    if (!target.huge_pages || g.given_out || !data) return;
     const uintptr_t address = reinterpret_cast<uintptr_t>(data);
     begin_ = (address + kHuge - 1) / kHuge * kHuge;
     end_ = (address + bytes) / kHuge * kHuge;
@@ -71,16 +72,19 @@ Status in_parallel(int64_t bytes, Work work) {
   struct Job {
     Work& work;
     int parts;
+    bool is_done[kMaxParts] = {};
     std::atomic<Status> status{kOk};
-  } job{work, static_cast<int>(std::min<int64_t>(threads, bytes / kBytesPerThread))};
+  } job{work, static_cast<int>(least(least(threads, kMaxParts), bytes / kBytesPerThread))};
   const auto run = [](int64_t begin, int64_t end, void* context) {
     Job& job = *static_cast<Job*>(context);
     for (int64_t part = begin; part < end; ++part) {
+      if (job.is_done[part]) continue;  // in place, a second run would turn its rows twice
       if (const Status status = job.work(part, job.parts)) job.status = status;
+      job.is_done[part] = true;
     }
   };
-  // A part only overwrites its own outputs, so after a failure it is safe to start again.
-  return parallel_for(0, job.parts, 1, run, &job) ? work(0, 1) : job.status.load();
+  if (parallel_for(0, job.parts, 1, run, &job)) run(0, job.parts, &job);
+  return job.status;
 }
 
 // A stable counting sort that leaves out the skipped id. `starts` has rows + 2 entries.
@@ -103,7 +107,7 @@ Status norm_in_parallel(const Norm& a, const Target& target) {
     return x.batch * x.length * x.heads * a.g.width * element_size(a.g.type);
   };
   const auto& [q, k] = a.sides;
-  const HugePages for_q(target, q.out, bytes(q)), for_k(target, k.out, bytes(k));
+  const HugePages for_q(a.g, target, q.out, bytes(q)), for_k(a.g, target, k.out, bytes(k));
   const Kernels& kernels = kernels_up_to(target.instruction_set);
   return in_parallel(bytes(q) + bytes(k),
                      [&](int part, int parts) { return kernels.norm_rotate(a, part, parts); });
@@ -145,7 +149,7 @@ PE_EXPORT int pe_encode(const EncodeOptions* options, const EncodeSizes* sizes,
     return x.batch * x.heads * g.length * g.width * element_size(g.type);
   };
   const auto& [x, k] = g.operands;
-  const HugePages for_x(*target, io.out[0], bytes(x)), for_k(*target, io.out[1], bytes(k));
+  const HugePages for_x(g, *target, io.out[0], bytes(x)), for_k(g, *target, io.out[1], bytes(k));
   const Kernels& kernels = kernels_up_to(target->instruction_set);
   return in_parallel(bytes(x) + bytes(k),
                      [&](int part, int parts) { return kernels.encode(g, io, part, parts); });
@@ -164,7 +168,7 @@ PE_EXPORT int pe_sum_rows(const SumOptions* options, const SumSizes* sizes,
                             : group_tokens(a, static_cast<const int32_t*>(ids), starts, order);
   if (status) return status;
   const int64_t row_bytes = a.g.width * element_size(a.out_type);
-  const HugePages for_out(*target, a.out, a.num_rows * row_bytes);
+  const HugePages for_out(a.g, *target, a.out, a.num_rows * row_bytes);
   const Kernels& kernels = kernels_up_to(target->instruction_set);
   return in_parallel((a.num_rows + a.tokens) * row_bytes, [&](int part, int parts) {
     return kernels.sum_rows(a, {starts, order}, part, parts);

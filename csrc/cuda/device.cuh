@@ -53,19 +53,28 @@ PE_INLINE uint32_t pack(BFloat16, float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+// __ldg promises that no thread of the kernel writes there, which is untrue of rows turned in
+// place.
+template <bool kReadOnly, class Word>
+PE_INLINE Word fetch(const void* from) {
+  const Word* const word = static_cast<const Word*>(from);
+  if constexpr (kReadOnly) return __ldg(word);
+  return *word;
+}
+
 // One aligned access of 2, 4, 8 or 16 bytes.
-template <int kBytes>
+template <int kBytes, bool kReadOnly = true>
 PE_INLINE void read(const void* from, uint32_t* words) {
   if constexpr (kBytes == 16) {
-    const uint4 v = __ldg(static_cast<const uint4*>(from));
+    const uint4 v = fetch<kReadOnly, uint4>(from);
     words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
   } else if constexpr (kBytes == 8) {
-    const uint2 v = __ldg(static_cast<const uint2*>(from));
+    const uint2 v = fetch<kReadOnly, uint2>(from);
     words[0] = v.x, words[1] = v.y;
   } else if constexpr (kBytes == 4) {
-    words[0] = __ldg(static_cast<const uint32_t*>(from));
+    words[0] = fetch<kReadOnly, uint32_t>(from);
   } else {
-    words[0] = __ldg(static_cast<const uint16_t*>(from));
+    words[0] = fetch<kReadOnly, uint16_t>(from);
   }
 }
 

@@ -22,9 +22,10 @@ struct Packet {
   static constexpr int kBytes = sizeof(T) * V, kAccess = kBytes < 16 ? kBytes : 16;
   uint32_t words[(kBytes + 3) / 4];
 
+  template <bool kReadOnly = true>
   PE_METHOD void load(const T* from) {
     PE_UNROLL for (int i = 0; i < kBytes; i += kAccess) {
-      read<kAccess>(from + i / sizeof(T), words + i / 4);
+      read<kAccess, kReadOnly>(from + i / sizeof(T), words + i / 4);
     }
   }
 

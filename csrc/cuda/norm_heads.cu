@@ -3,7 +3,8 @@
 // As in rotate.cu, a thread holds V pairs at one position, generates their cosines and sines once,
 // and walks across heads. A head of 128 bfloat16 channels is 8 lanes, and its mean is three
 // shuffles. Threads with nothing to do go along on zeros, because a shuffle needs the whole warp.
-// Bytes moved per head: a row in and a row out, and in backward one more in.
+// Bytes moved per head: a row in and a row out, and in backward one more in. Only in
+// backward is the input read-only: forward may write it.
 
 #include "norm_lanes.cuh"
 
@@ -37,7 +38,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     PE_ROLLED for (int done = 0; done < (kAtOnce ? 1 : walk); done += kRows) {
       Held<T, V> held[kRows], held_grads[kRows];
       PE_UNROLL for (int r = 0; r < kRows; ++r) {
-        held[r] = lane.load(rows.in + (done + r) * x.in_head, done + r < count);
+        held[r] = lane.template load<kBackward>(rows.in + (done + r) * x.in_head, done + r < count);
         if constexpr (kBackward) {
           held_grads[r] = lane.load(rows.grad + (done + r) * x.grad_head, done + r < count);
         }

@@ -31,10 +31,11 @@ struct NormTiling {
 static inline bool has_whole_packets(const Norm& a, int64_t packet) {
   bool whole = a.g.position_type != kFloat64;
   for (const NormSide& x : a.sides) {
-    const int64_t stride_bits = x.in_batch | x.in_seq | x.in_head | x.grad_batch | x.grad_seq |
-                                x.grad_head | x.weight_stride;
-    whole = whole && is_aligned(x.in) && is_aligned(x.grad) && is_aligned(x.weight) &&
-            stride_bits % packet == 0;
+    const int64_t stride_bits = x.in_batch | x.in_seq | x.in_head | x.out_batch | x.out_seq |
+                                x.out_head | x.grad_batch | x.grad_seq | x.grad_head |
+                                x.weight_stride;
+    whole = whole && is_aligned(x.in) && is_aligned(x.out) && is_aligned(x.grad) &&
+            is_aligned(x.weight) && stride_bits % packet == 0;
   }
   return whole;
 }

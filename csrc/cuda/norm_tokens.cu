@@ -89,7 +89,7 @@ struct Sweeps {
     Held<T, V> held[kRows], held_grads[kRows];
     PE_UNROLL for (int t = 0; t < kMaxTokens && t < tokens; ++t) {
       PE_UNROLL for (int r = 0; t % kRows == 0 && r < kRows; ++r) {
-        held[r] = lane.load(rows.in + (t + r) * x.in_seq, t + r < tokens);
+        held[r] = lane.template load<kBackward>(rows.in + (t + r) * x.in_seq, t + r < tokens);
         if constexpr (kBackward) {
           held_grads[r] = lane.load(rows.grad + (t + r) * x.grad_seq, t + r < tokens);
         }
@@ -125,8 +125,7 @@ struct Sweeps {
     }
   }
 
-  // No other thread touches these channels of this row. Lane::load is only for what is never
-  // written.
+  // No other thread touches these channels of this row.
   PE_METHOD void add_partials(const Lane& lane, float* row, float* values) const {
     PE_UNROLL for (int j = 0; j < N && !is_first_round; j += 4) {
       if constexpr (kForm == kRagged) {

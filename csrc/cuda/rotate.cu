@@ -1,7 +1,8 @@
 // Lookup, scale and rotation, for q and k in one launch.
 //
 // A thread holds V pairs at one position, generates their cosines and sines once, and turns up to
-// kHeads heads. Bytes moved per head: a row in, a row out.
+// kHeads heads. Bytes moved per head: a row in, a row out. It loads both halves of all its pairs
+// before it stores one, and no other thread touches them, so the output may be the input.
 
 #include "dropout.cuh"
 #include "pairs.cuh"
@@ -27,8 +28,8 @@ PE_KERNEL rotate(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Til
   Packet<T, V> x[kHeads][2];
   walk.next(g, io, rows, unencoded);
   PE_UNROLL for (int r = 0; r < kHeads; ++r) {
-    if (r < walk.left) x[r][0].load(rows[r]);
-    if (r < walk.left) x[r][1].load(has_second ? rows[r] + apart : rows[r]);
+    if (r < walk.left) x[r][0].template load<false>(rows[r]);
+    if (r < walk.left) x[r][1].template load<false>(has_second ? rows[r] + apart : rows[r]);
   }
   float cos[V] = {}, sin[V] = {};
   if (lane.turns) generate<V, kLean ? kIntegers : kDoubles>(g, io, walk.b, walk.s, lane, cos, sin);

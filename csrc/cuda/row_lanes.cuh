@@ -29,18 +29,18 @@ struct RowLane : PairLane {
   PE_METHOD int channel(int j) const { return (j < V ? first : second) + j % V; }
   PE_METHOD bool has(int j) const { return kForm != kRagged || j % V < counts[j / V]; }
 
-  template <class Element>
+  template <bool kReadOnly = true, class Element>
   PE_METHOD Held<Element, V> load(const Element* row, bool wanted = true) const {
     Held<Element, V> held{};
     if (!wanted) return held;
     if constexpr (kForm != kRagged) {
-      held.packets[0].load(row + first);
-      held.packets[1].load(row + second);
+      held.packets[0].template load<kReadOnly>(row + first);
+      held.packets[1].template load<kReadOnly>(row + second);
     } else {
       constexpr int kPerWord = 4 / sizeof(Element);
       PE_UNROLL for (int j = 0; j < N; ++j) {
         uint32_t bits = 0;
-        if (has(j)) read<sizeof(Element)>(row + channel(j), &bits);
+        if (has(j)) read<sizeof(Element), kReadOnly>(row + channel(j), &bits);
         held.packets[j / V].words[j % V / kPerWord] |= bits << 16 * (j % kPerWord);
       }
     }

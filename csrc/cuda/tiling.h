@@ -115,8 +115,8 @@ static inline void order_items(Items* items, int64_t batch, int64_t steps, int64
 static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_threads) {
   Tiling tiling{};
   const int64_t packet = 16 / element_size(g.type);
-  // Fresh outputs are always aligned.
-  tiling.wide = is_aligned(io.in[0]) && is_aligned(io.in[1]) && is_aligned(io.table) &&
+  tiling.wide = is_aligned(io.in[0]) && is_aligned(io.in[1]) && is_aligned(io.out[0]) &&
+                is_aligned(io.out[1]) && is_aligned(io.table) &&
                 (g.width | row_stride_bits(g)) % packet == 0 &&
                 has_wide_runs(g, packet, &tiling.pairing);
   // Walking across the rows that share a position pays only if there are a few.

@@ -116,6 +116,7 @@ class RowOptions(NamedTuple):
     inverse: int
     run_count: int
     runs: Annotated[tuple[Run, ...], MAX_RUNS]
+    given_out: int = 0  # the outputs are the caller's: each may be its input, and have any strides
 
 
 class TokenSizes(NamedTuple):

@@ -236,5 +236,22 @@ def field(text: str, name: str) -> Any:
     return getattr(spec if hasattr(spec, name) else spec.blocks[0], name)
 
 
+@private.constant
+def without_gain(text: str) -> str:
+    return _changed(text, "rotary", parse(text).start, gain=1.0)
+
+
+@private.constant
+def as_cos_sin(text: str) -> str:
+    """The sinusoid that holds the cosine and then the sine of each pair of a rotation."""
+    return _changed(text, "sinusoidal", None, layout="interleaved", cos_first=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _changed(text: str, kind: str, start: int | None, **fields: Any) -> str:
+    blocks = tuple(dataclasses.replace(block, **fields) for block in parse(text).blocks)
+    return Spec(kind, blocks, start).text()
+
+
 NONE = Spec("none").text()
 LEARNED = Spec("learned").text()

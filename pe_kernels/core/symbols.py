@@ -45,6 +45,11 @@ def at_least_one(size: Any) -> Any:
     return size.clamp(min=1) if isinstance(size, Tensor) else torch.sym_max(size, 1)
 
 
+def example(size: Any) -> int | None:
+    """Its value in the call that is being traced, with no guard. None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
+
+
 def varies(number: Any) -> bool:
     """Whether a traced graph takes this number as an input, or computes it."""
     if not is_dynamo_compiling():

@@ -13,12 +13,12 @@ from pe_kernels.core import checks, private, symbols
 from pe_kernels.core.interface import MAX_RUNS
 from pe_kernels.core.modules import Argument
 from pe_kernels.core.spec import Spec, changed_fields, field, parse
-from pe_kernels.encodings.base import Periodic
+from pe_kernels.encodings.base import Turning
 from pe_kernels.encodings.rotary import Rotary
 from pe_kernels.encodings.sinusoidal import Sinusoidal
 
 
-class Axial(Periodic):
+class Axial(Turning):
     """Lays encodings side by side along the channels, for images and video.
 
     Positions are required, and end in a dim with one entry per axis.
@@ -82,6 +82,7 @@ class Axial(Periodic):
         seq_dim: int | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        out: Tensor | tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """As ``Sinusoidal.forward``, or as ``Rotary.forward``, with the arguments of that one."""
         if self._rotates:
@@ -91,9 +92,11 @@ class Axial(Periodic):
                 raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
             if self._seq_dim is not None:
                 seq_dim = leaves.or_own(seq_dim, self._seq_dim)
-            return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
-        if k is not None:
-            raise TypeError("k is for an Axial of Rotary, got one for Sinusoidal")
+            if out is None:
+                return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
+            return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)
+        if k is not None or out is not None:
+            self._require_rotation("out" if k is None else "k")
         return self._add_to(x, positions, offset, seq_dim, 1.0 if scale is None else scale, dropout)
 
     _forwards = (forward,)

@@ -145,3 +145,46 @@ class Periodic(Fixed):
             )
             for fields in described
         )
+
+
+class Turning(Periodic):
+    """What ``Rotary`` and an ``Axial`` of them offer a decoder."""
+
+    def move(
+        self,
+        x: Tensor,
+        *,
+        offset: int | Tensor = 0,
+        positions: Tensor | None = None,
+        seq_dim: int | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Move keys that are already turned to other positions. The gain is not applied again.
+
+        Each move rounds once more, so move rarely and in large steps.
+
+        Args:
+            x: ``(..., channels)``, as the encoding returned it.
+            offset: How far every token moves: an int, or a tensor, scalar or ``(B,)``.
+            positions: How much further each token moves. None is 0 for all.
+            seq_dim: As in ``forward``.
+            out: Likewise.
+        """
+        self._require_rotation("move")
+        if self._seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        return leaves.move(x, self._text, positions, offset, seq_dim, out)  # type: ignore[no-any-return]
+
+    def cos_sin(
+        self, positions: Tensor, *, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """Each pair's cosine and sine, times the gain, for kernels that want a table.
+
+        Both are contiguous and ``(*positions.shape, dim // 2)``, without any dim of axes.
+        """
+        self._require_rotation("cos_sin")
+        return leaves.cos_sin(positions, self._text, dtype)
+
+    def _require_rotation(self, name: str) -> None:
+        if not self._rotates:
+            raise TypeError(f"{name} is for an Axial of Rotary, got one of Sinusoidal")

@@ -9,10 +9,10 @@ from pe_kernels import leaves
 from pe_kernels.configs.rotation import rotary_arguments
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings.base import Periodic, argument, ladder_argument
+from pe_kernels.encodings.base import Turning, argument, ladder_argument
 
 
-class Rotary(Periodic):
+class Rotary(Turning):
     """Rotates each pair of channels by its frequency times the position (RoPE).
 
     Args:
@@ -102,6 +102,7 @@ class Rotary(Periodic):
         positions: Tensor | None = None,
         offset: int | Tensor = 0,
         seq_dim: int | None = None,
+        out: Tensor | None = None,
     ) -> Tensor: ...
 
     @overload
@@ -113,6 +114,7 @@ class Rotary(Periodic):
         positions: Tensor | None = None,
         offset: int | Tensor = 0,
         seq_dim: int | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     def forward(
@@ -123,6 +125,7 @@ class Rotary(Periodic):
         positions: Tensor | None = None,
         offset: int | Tensor = 0,
         seq_dim: int | None = None,
+        out: Tensor | tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Rotate ``x``, or ``x`` and ``k`` in one call.
 
@@ -134,9 +137,13 @@ class Rotary(Periodic):
             offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
             seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
                 four or more dims.
+            out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to turn
+                it in place, or overlaps no other argument. The call must need no gradient.
         """
         if self._seq_dim is not None:
             seq_dim = leaves.or_own(seq_dim, self._seq_dim)
-        return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
+        if out is None:
+            return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
+        return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)
 
     _forwards = (forward,)

@@ -3,6 +3,20 @@
 Importing this registers them all, as a saved program needs.
 """
 
-from pe_kernels.ops import encode, norm_rotate, norm_rotate_backward, sum_rows
+from pe_kernels.ops import (
+    encode,
+    norm_rotate,
+    norm_rotate_backward,
+    norm_rotate_out,
+    rotate_out,
+    sum_rows,
+)
 
-__all__ = ["encode", "norm_rotate", "norm_rotate_backward", "sum_rows"]
+__all__ = [
+    "encode",
+    "norm_rotate",
+    "norm_rotate_backward",
+    "norm_rotate_out",
+    "rotate_out",
+    "sum_rows",
+]

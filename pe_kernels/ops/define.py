@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pe_kernels import backends
 from pe_kernels.backends.base import Launch
-from pe_kernels.core import checks, layouts, private
+from pe_kernels.core import checks, private
 from pe_kernels.core.interface import Status
 from pe_kernels.ops import plans, routing
 from pe_kernels.ops.parts import Call, Parts
@@ -25,12 +25,14 @@ class Op(Generic[Call]):
     """A defined op.
 
     Attributes:
+        parts: What it was made of.
         route: Runs any call.
-        fill: Runs a call on real tensors, into the outputs that it is given.
+        fill: Runs a call on real tensors, into the outputs that it is given, if any.
     """
 
+    parts: Parts[Call]
     route: Callable[[Call], list[Tensor]]
-    fill: Callable[[Call, list[Tensor]], list[Tensor]]
+    fill: Callable[[Call, list[Tensor] | None], list[Tensor]]
 
     def instead(self, rewrite: Callable[[Call], Call]) -> Launch:
         """Launches a rewritten call, whose outputs lie in memory just as the original's do."""
@@ -44,14 +46,15 @@ class Op(Generic[Call]):
 
 def define(op: Parts[Call]) -> Op[Call]:
     assert op.names == op.arguments._fields, f"{op.arguments} differs from the schema"  # type: ignore[attr-defined]
-    name, is_list, get_tensors = op.name, op.schema.endswith("[]"), attrgetter(*op.tensors)
+    name, returns, get_tensors = op.name, op.schema.partition(" -> ")[2], attrgetter(*op.tensors)
     _LIBRARY.define(op.schema, tags=_TAGS)
     registered = getattr(torch.ops.pe_kernels, name).default
     run: Any = plans.runner(op)
     function = _function(op, lambda call: route(call))
 
     def dispatch(call: Any) -> list[Tensor]:
-        return registered(*call) if is_list else [registered(*call)]
+        result = registered(*call)
+        return [result] if returns == "Tensor" else [] if result is None else result
 
     def track(call: Any) -> list[Tensor]:
         for argument in op.formula_only:
@@ -67,9 +70,6 @@ def define(op: Parts[Call]) -> Op[Call]:
                 checks.allocated(op.user_name(call, argument), x)
         return run(call)  # type: ignore[no-any-return]
 
-    def fake(call: Any) -> list[Tensor]:
-        return [layouts.empty(call[0], layout) for layout in op.checked_layouts(call)]
-
     def autograd(call: Any) -> list[Tensor]:
         given = [x for x in get_tensors(call) if x is not None]
         if private.may_have_tangent(given):
@@ -82,17 +82,17 @@ def define(op: Parts[Call]) -> Op[Call]:
     def kernel(body: Route) -> Callable[..., Any]:
         def unpacked(*args: Any) -> Any:
             outputs = body(op.arguments(*args))
-            return outputs if is_list else outputs[0]
+            return outputs[0] if returns == "Tensor" else None if returns == "()" else outputs
 
         return unpacked
 
-    torch.library.register_fake(registered, kernel(fake), lib=_LIBRARY)
+    torch.library.register_fake(registered, kernel(op.fake), lib=_LIBRARY)
     _LIBRARY.impl(name, kernel(compute), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, kernel(autograd), "Autograd")
     private.register_for_transforms(_LIBRARY, name, kernel(op.in_torch))
     routing.defined[name] = op
     route = routing.router(op, track, dispatch)
-    return Op(route, run)
+    return Op(op, route, run)
 
 
 def _function(op: Parts[Any], route: Route) -> Any:

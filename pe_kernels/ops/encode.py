@@ -21,7 +21,7 @@ from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops import formulas, geometry, jagged
 from pe_kernels.ops.define import define
 from pe_kernels.ops.dropout import Dropout, draw_seed
-from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
+from pe_kernels.ops.parts import DirectFit, Fetch, Fit, Parts, Sharding
 from pe_kernels.ops.sum_rows import SumRows, sparse_sums, sum_rows, sum_rows_except
 from pe_kernels.ops.tokens import Tokens, check_indices, check_seq_dim, from_user
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pe_kernels.ops.mesh import Mesh, Split
 
 _NO_LOOKUP = LookupSizes()
+_ROWS = ("x", "k", "table")
 
 
 class Encode(NamedTuple):
@@ -112,7 +113,7 @@ def encode(
         padding_idx, encode_padding, sparse, False, state.choice, dropout, seed, None, scales,
     )  # fmt: skip
     call = tuple.__new__(Encode, fields)  # twice as quick as Encode(*fields)
-    return _OP.route(call)
+    return OP.route(call)
 
 
 def _scale_from_user(scale: Any, x: Tensor, table: Tensor | None) -> tuple[float, Tensor | None]:
@@ -128,7 +129,7 @@ def _scale_from_user(scale: Any, x: Tensor, table: Tensor | None) -> tuple[float
 def look_up(weight: Tensor, ids: Tensor, backend: str | None, **options: Any) -> Tensor:
     """With no encoding, unless ``options`` give one."""
     call = Encode(weight, None, ids, None, None, None, 0, NONE, backend=backend)._replace(**options)
-    (rows,) = _OP.route(call)
+    (rows,) = OP.route(call)
     return rows
 
 
@@ -284,7 +285,7 @@ def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> di
     shared |= {"scale": ctx.scale, "scales": scales}
     if ids is None and ctx.rotates:
         shared |= {"encoding": ctx.encoding, "inverse": not ctx.inverse, **tokens.as_arguments()}
-        turned = _OP.route(Encode(grad, rest[0] if rest else None, None, None, **shared))
+        turned = OP.route(Encode(grad, rest[0] if rest else None, None, None, **shared))
         return dict(zip(given, turned, strict=True))
     if "x" not in ctx.wanted:
         return found
@@ -293,7 +294,7 @@ def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> di
         call = SumRows(grad, ids, ctx.rows, grad.dtype, padding_idx=ctx.padding_idx, **shared)
         found["x"] = sparse_sums(call) if ctx.sparse else sum_rows(call)
     elif seed is not None:
-        (found["x"],) = _OP.route(Encode(grad, None, None, None, None, None, 0, NONE, -2, **shared))
+        (found["x"],) = OP.route(Encode(grad, None, None, None, None, None, 0, NONE, -2, **shared))
     elif scales is not None:
         found["x"] = grad * scales
     else:
@@ -304,12 +305,11 @@ def _gradient(ctx: Any, grad: Tensor | None, k_grad: Tensor | None = None) -> di
 # The kernel
 
 
-def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
-    if geometry.is_narrow(call.positions) or geometry.is_narrow(call.offsets):
-        return lambda call, wanted: _OP.instead(_readable)
+def direct(call: Encode, backend: KernelBackend, given_out: bool = False) -> DirectFit[Encode]:
     spec, device = parse(call.encoding), call.x.device
+    rows = geometry.row_options(spec, call.x, call.positions, call.offsets, call.inverse)
     options = EncodeOptions(
-        rows=geometry.row_options(spec, call.x, call.positions, call.offsets, call.inverse),
+        rows=rows._replace(given_out=given_out),
         dropout=Dropout.of(call).options(),
         id_type=geometry.type_of(call.ids),
         table_type=geometry.type_of(call.table),
@@ -319,14 +319,28 @@ def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
     binding = Binding(interface.ENCODE, call, outputs, geometry.waves(spec, device))
     launcher = backend.launcher(binding, options, device)
 
+    def fit(call: Encode, wanted: list[Layout]) -> Launch | None:
+        if (sizes := _sizes(call, wanted)) is None:
+            return None
+        return launcher(sizes) if sizes.x.batch or sizes.k.batch else launch_zeros
+
+    return fit
+
+
+def _plan(call: Encode, backend: KernelBackend) -> Fit[Encode]:
+    make_readable = OP.instead(lambda call: geometry.readable(call, _ROWS))
+    if not geometry.is_readable(call, ()):
+        return lambda call, wanted: make_readable
+    fit_directly = direct(call, backend)
+
     def fit(call: Encode, wanted: list[Layout]) -> Launch:
         if call.seed is not None and not _is_numbered_in_order(call, wanted[0]):
-            return _OP.instead(_numbered_in_order)
-        if (sizes := _sizes(call, wanted)) is None:
-            if not all(map(geometry.has_dense_channels, (call.x, call.k, call.table))):
-                return _OP.instead(_readable)
-            return _OP.instead(_one_by_one) if call.k is None else _launch_apart
-        return launcher(sizes) if sizes.x.batch or sizes.k.batch else launch_zeros
+            return OP.instead(_numbered_in_order)
+        if (launch := fit_directly(call, wanted)) is not None:
+            return launch
+        if not geometry.is_readable(call, _ROWS):
+            return make_readable
+        return OP.instead(_one_by_one) if call.k is None else _launch_apart
 
     return fit
 
@@ -357,18 +371,8 @@ def _extent(table: Tensor | None) -> tuple[int, int]:
 
 def _launch_apart(call: Encode, outputs: list[Tensor]) -> int:
     for each, y in zip(call.apart(), outputs, strict=True):
-        _OP.fill(each, [y])
+        OP.fill(each, [y])
     return Status.OK
-
-
-def _readable(call: Encode) -> Encode:
-    return call._replace(
-        x=geometry.with_dense_channels(call.x),
-        k=None if call.k is None else geometry.with_dense_channels(call.k),
-        table=None if call.table is None else geometry.with_dense_channels(call.table),
-        positions=geometry.widened(call.positions),
-        offsets=geometry.widened(call.offsets),
-    )
 
 
 def _order(call: Encode) -> list[int]:
@@ -427,7 +431,7 @@ def _jagged(call: Encode) -> list[Tensor]:
             return [y for each in call.apart() for y in _jagged(each)]
         k = None if call.k is None else jagged.Rows("k", call.k, rows.seq).dense
         dense = call._replace(x=rows.dense, k=k)
-    return [rows.wrap(y) for y in _OP.route(dense._replace(**rows.place(call)))]
+    return [rows.wrap(y) for y in OP.route(dense._replace(**rows.place(call)))]
 
 
 # DTensors
@@ -453,7 +457,7 @@ def _shard(call: Encode, mesh: "Mesh") -> list[Tensor]:
             local = local._replace(seed=mesh.of_first_rank(call.seed), token_numbers=numbers)
         if call.ids is None:
             x, *k = (mesh.local(each, split, range(each.dim())) for each in call.inputs)
-            outputs = _OP.route(local._replace(x=x, k=k[0] if k else None))
+            outputs = OP.route(local._replace(x=x, k=k[0] if k else None))
             # A collective may have changed the order in memory that the global strides describe.
             outputs = list(map(layouts.in_order_of, call.inputs, outputs))
         else:
@@ -466,12 +470,12 @@ def _embed_shard(
 ) -> list[Tensor]:
     ids = mesh.local(all_ids, split, range(all_ids.dim()))
     if all(dim is None for dim in mesh.shards(call.weight, (0, 1))):
-        return _OP.route(local._replace(x=mesh.local(call.weight, split, ()), ids=ids))
+        return OP.route(local._replace(x=mesh.local(call.weight, split, ()), ids=ids))
     # Whole rows first, so that each is encoded once. They then serve as a weight, in order.
     rows = mesh.local(_look_up_shards(call, all_ids, mesh, split), split, range(ids.dim()))
     order = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
     weight = rows.reshape(ids.numel(), rows.shape[-1])
-    (encoded,) = _OP.route(local._replace(x=weight, ids=order, padding_idx=None))
+    (encoded,) = OP.route(local._replace(x=weight, ids=order, padding_idx=None))
     if call.unencoded_id is None:
         return [encoded]
     options = {"scale": call.scale, "scales": call.scales, **Dropout.of(local)._asdict()}
@@ -519,7 +523,7 @@ def _named_tensors(call: Encode) -> dict[str, Tensor | None]:
     return {_user_name(call, name): getattr(call, name) for name in ("x", "k", "ids", "table")}
 
 
-_OP = define(
+OP = define(
     Parts(
         schema="encode(Tensor x, Tensor? k, Tensor? ids, Tensor? table, Tensor? positions, "
         "Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, float scale=1.0, "

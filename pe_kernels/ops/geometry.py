@@ -3,6 +3,7 @@
 import array
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -139,6 +140,22 @@ def widened(index: Tensor | None) -> Tensor | None:
     if index is None or not is_narrow(index):
         return index
     return index.float() if index.is_floating_point() else index.int()
+
+
+def is_readable(call: Any, names: Sequence[str]) -> bool:
+    """Whether the tensors of these names have dense channels, and the indices are wide enough."""
+    if is_narrow(call.positions) or is_narrow(call.offsets):
+        return False
+    return all(has_dense_channels(getattr(call, name)) for name in names)
+
+
+def readable(call: Any, names: Sequence[str]) -> Any:
+    given = {name: x for name in names if (x := getattr(call, name)) is not None}
+    return call._replace(
+        **{name: with_dense_channels(x) for name, x in given.items()},
+        positions=widened(call.positions),
+        offsets=widened(call.offsets),
+    )
 
 
 def _slot_count(spec: Spec) -> int:

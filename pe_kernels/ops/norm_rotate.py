@@ -16,7 +16,7 @@ from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops import formulas, geometry, jagged, norms
 from pe_kernels.ops.define import define
 from pe_kernels.ops.norm_rotate_backward import NormRotateBackward, norm_rotate_backward
-from pe_kernels.ops.parts import Fetch, Fit, Parts, Sharding
+from pe_kernels.ops.parts import DirectFit, Fetch, Fit, Parts, Sharding
 from pe_kernels.ops.tokens import from_user
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class NormRotate(NamedTuple):
         ]
 
 
-def norm_rotate(
+def call_from_user(
     q: Any,
     k: Any,
     q_weight: Any,
@@ -60,19 +60,18 @@ def norm_rotate(
     eps: Any,
     weight_offset: Any,
     across_heads: Any,
-) -> list[Tensor]:
-    """What the public function calls: gives a user's arguments the op's types, and runs it."""
+) -> NormRotate:
+    """Gives a user's arguments the op's types."""
     checks.tensor("q", q)
     for name, given in (("k", k), ("q_weight", q_weight), ("k_weight", k_weight)):
         if given is not None and not isinstance(given, Tensor):
             raise checks.wrong_type(name, given, "a tensor or None")
     offsets, offset, seq_dim = from_user(q, positions, offset, seq_dim)
-    call = NormRotate(
+    return NormRotate(
         q, k, q_weight, k_weight, positions, offsets, offset, encoding, seq_dim,
         checks.real("eps", eps), checks.real("weight_offset", weight_offset),
         checks.flag("across_heads", across_heads), state.choice,
     )  # fmt: skip
-    return _OP.route(call)
 
 
 def _lay_out(call: NormRotate) -> list[Layout]:
@@ -130,32 +129,44 @@ def _gradient(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None = None) -> 
 # The kernel
 
 
-def _plan(call: NormRotate, backend: KernelBackend) -> Fit[NormRotate]:
-    make_readable = _OP.instead(lambda call: norms.readable(call, _DATA))
-    if not norms.is_readable(call, ()):
-        return lambda call, wanted: make_readable
+def direct(
+    call: NormRotate, backend: KernelBackend, given_out: bool = False
+) -> DirectFit[NormRotate]:
     waves = geometry.waves(parse(call.encoding), call.q.device)
     outputs = [f"{name}_out" for name, _, _ in norms.sides(call)]
     binding = Binding(interface.NORM_ROTATE, call, outputs, waves)
-    launcher = backend.launcher(binding, norms.options(call, inverse=False), call.q.device)
+    options = norms.options(call, inverse=False, given_out=given_out)
+    launcher = backend.launcher(binding, options, call.q.device)
+
+    def fit(call: NormRotate, wanted: list[Layout]) -> Launch | None:
+        return None if (sizes := norms.sizes(call, wanted)) is None else launcher(sizes)
+
+    return fit
+
+
+def _plan(call: NormRotate, backend: KernelBackend) -> Fit[NormRotate]:
+    make_readable = OP.instead(lambda call: geometry.readable(call, _DATA))
+    if not geometry.is_readable(call, ()):
+        return lambda call, wanted: make_readable
+    fit_directly = direct(call, backend)
 
     def fit(call: NormRotate, wanted: list[Layout]) -> Launch:
-        if (sizes := norms.sizes(call, wanted)) is not None:
-            return launcher(sizes)
+        if (launch := fit_directly(call, wanted)) is not None:
+            return launch
         if call.k is not None:
             return _launch_apart
         if call.q.numel() == 0:
             return launch_zeros
-        if not norms.is_readable(call, _DATA):
+        if not geometry.is_readable(call, _DATA):
             return make_readable
-        return _OP.instead(lambda call: norms.one_by_one(call, ["q"]))
+        return OP.instead(lambda call: norms.one_by_one(call, ["q"]))
 
     return fit
 
 
 def _launch_apart(call: NormRotate, outputs: list[Tensor]) -> int:
     for each, y in zip(call.apart(), outputs, strict=True):
-        _OP.fill(each, [y])
+        OP.fill(each, [y])
     return interface.Status.OK
 
 
@@ -167,7 +178,7 @@ def _jagged(call: NormRotate) -> list[Tensor]:
     if call.k is not None and not jagged.share_rows("q", call.q, call.k):
         return [y for each in call.apart() for y in _jagged(each)]
     k = None if call.k is None else jagged.Rows("k", call.k, rows.seq).dense
-    outputs = _OP.route(call._replace(q=rows.dense, k=k, **rows.place(call)))
+    outputs = OP.route(call._replace(q=rows.dense, k=k, **rows.place(call)))
     return [rows.wrap(y) for y in outputs]
 
 
@@ -189,7 +200,7 @@ def _shard(call: NormRotate, mesh: "Mesh") -> list[Tensor]:
     for side in sides:
         local[side.name] = mesh.local(side.x, whole, range(side.x.dim()))
         local[f"{side.name}_weight"] = _local_weight(side, heads, mesh, whole)
-    outputs = _OP.route(call._replace(**local))
+    outputs = OP.route(call._replace(**local))
     return [
         mesh.respread(mesh.wrap(layouts.in_order_of(x, y), whole, layout), split)
         for (_, x, _), y, layout in zip(sides, outputs, wanted, strict=True)
@@ -209,7 +220,7 @@ def _local_weight(side: norms.Side, heads: int, mesh: "Mesh", split: "Split") ->
     return whole.reshape(shape[heads], shape[-1]).narrow(0, *mesh.span(shape[heads], split, heads))
 
 
-_OP = define(
+OP = define(
     Parts(
         schema="norm_rotate(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, "
         "Tensor? positions, Tensor? offsets, SymInt offset, str encoding, int? seq_dim=None, "

@@ -115,8 +115,8 @@ def _formula(call: NormRotateBackward, fetch: Fetch) -> list[Tensor]:
 
 
 def _plan(call: NormRotateBackward, backend: KernelBackend) -> Fit[NormRotateBackward]:
-    make_readable = _OP.instead(lambda call: norms.readable(call, _DATA))
-    if not norms.is_readable(call, ()):
+    make_readable = _OP.instead(lambda call: geometry.readable(call, _DATA))
+    if not geometry.is_readable(call, ()):
         return lambda call, wanted: make_readable
     results = [
         name for name in ("q", "q_weight", "k", "k_weight") if getattr(call, f"wants_{name}")
@@ -136,7 +136,7 @@ def _plan(call: NormRotateBackward, backend: KernelBackend) -> Fit[NormRotateBac
             return _launch_apart
         if call.q.numel() == 0:
             return launch_zeros
-        if not norms.is_readable(call, _DATA):
+        if not geometry.is_readable(call, _DATA):
             return make_readable
         return _OP.instead(lambda call: norms.one_by_one(call, ["q", "q_grad"]))
 

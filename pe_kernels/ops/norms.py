@@ -213,12 +213,12 @@ def _sum_in_halves(values: Tensor, dim: int) -> Tensor:
 # The kernels
 
 
-def options(call: Call, inverse: bool) -> NormOptions:
+def options(call: Call, inverse: bool, given_out: bool = False) -> NormOptions:
     spec = parse(call.encoding)
     rows = geometry.row_options(spec, call.q, call.positions, call.offsets, inverse)
     runs = tuple(spec.runs(rows.width))  # with no encoding, one that copies
     return NormOptions(
-        rows=rows._replace(run_count=len(runs), runs=runs),
+        rows=rows._replace(run_count=len(runs), runs=runs, given_out=given_out),
         q_weight_type=geometry.type_of(call.q_weight),
         k_weight_type=geometry.type_of(call.k_weight),
         across_heads=call.across_heads,
@@ -276,22 +276,6 @@ def _operand(
         weight_stride = side.weight.stride(0) if side.weight.dim() == 2 else shape[-1]
     rows = 1 if batch is None else shape[batch]
     return NormOperand(rows, shape[seq], heads, weight_rows, weight_stride, *strides)
-
-
-def is_readable(call: Any, names: Sequence[str]) -> bool:
-    """Whether the tensors of these names have dense channels, and the indices are wide enough."""
-    if geometry.is_narrow(call.positions) or geometry.is_narrow(call.offsets):
-        return False
-    return all(geometry.has_dense_channels(getattr(call, name)) for name in names)
-
-
-def readable(call: Any, names: Sequence[str]) -> Any:
-    given = {name: x for name in names if (x := getattr(call, name)) is not None}
-    return call._replace(
-        **{name: geometry.with_dense_channels(x) for name, x in given.items()},
-        positions=geometry.widened(call.positions),
-        offsets=geometry.widened(call.offsets),
-    )
 
 
 def one_by_one(call: Any, names: Sequence[str]) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pe_kernels.backends.base import KernelBackend, Launch
+from pe_kernels.core import layouts
 from pe_kernels.core.layouts import Layout
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -18,6 +19,10 @@ Call = TypeVar("Call", bound=tuple[Any, ...])
 Fetch = Callable[..., tuple[Tensor, ...]]
 # From a call and its outputs' layouts to the launch for every call with those sizes and strides.
 Fit = Callable[[Call, list[Layout]], Launch]
+# The same by one kernel, or None where the call must first be rearranged.
+DirectFit = Callable[[Call, list[Layout]], Launch | None]
+# From a call to its outputs. It allocates them, unless they are given.
+Run = Callable[[Any, list[Tensor] | None], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Parts(Generic[Call]):
         formula: The definition, in torch's own ops. It gets its constants through a ``Fetch``.
         dtypes: Those that a backend must compute in.
         plan: Describes to a backend's kernels all calls that ``check`` cannot tell apart.
+        around: Wraps the ``Run`` of all calls with the sizes and strides of this one.
         blame: The error for a kernel's status, if an input is at fault.
         save: Keeps on an autograd context what ``gradient`` needs, given a call and its outputs.
         gradient: From that context and the outputs' gradients, which may be None, to the inputs'
@@ -68,6 +74,7 @@ class Parts(Generic[Call]):
     formula: Callable[[Call, Fetch], list[Tensor]]
     dtypes: Callable[[Call], list[torch.dtype]]
     plan: Callable[[Call, KernelBackend], Fit[Call]]
+    around: Callable[[Call, Run], Run] = lambda call, run: run
     blame: Callable[[Call, int], Exception | None] = lambda call, status: None
     save: Callable[[Any, Call, list[Tensor]], None] = lambda ctx, call, outputs: None
     gradient: Callable[..., dict[str, Tensor]] = lambda ctx, *grads: {}
@@ -95,6 +102,9 @@ class Parts(Generic[Call]):
     def checked_layouts(self, call: Call) -> list[Layout]:
         self.check(call)
         return self.lay_out(call)
+
+    def fake(self, call: Call) -> list[Tensor]:
+        return [layouts.empty(call[0], layout) for layout in self.checked_layouts(call)]
 
     def in_torch(self, call: Call) -> list[Tensor]:
         """``formula``, with constants made on the spot, as a trace or a transform needs."""

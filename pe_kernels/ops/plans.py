@@ -18,10 +18,8 @@ from pe_kernels.backends import constants
 from pe_kernels.backends.base import KernelBackend
 from pe_kernels.core import layouts, private
 from pe_kernels.core.unrolling import unrolled
-from pe_kernels.ops.parts import Call, Parts
+from pe_kernels.ops.parts import Call, Parts, Run
 
-# From a call to its outputs. It allocates them, unless they are given.
-Run = Callable[[Any, list[Tensor] | None], list[Tensor]]
 Plan = Callable[[Any], Run]
 Key = tuple[Any, ...]
 Value = TypeVar("Value")
@@ -42,7 +40,8 @@ def finding_fit(op: Parts[Any]) -> tuple[str, dict[str, Any]]:
     signature = f"(({op.name!r}, backend or state.choice, {options}), {tensors})"
 
     def fit_anew(call: Any, signature: Key) -> Run:
-        return _remember(_fits, signature, _find_plan(op, call, signature)(call))
+        run = _find_plan(op, call, signature)(call)
+        return _remember(_fits, signature, op.around(call, run))
 
     names = {"state": backends.state, "find": _fits.get, "fit_anew": fit_anew}
     return f"(find(signature := {signature}) or fit_anew(call, signature))", names
@@ -111,8 +110,8 @@ def _fit_formula(op: Parts[Call], call: Call) -> Run:
     def run(call: Call, outputs: list[Tensor] | None) -> list[Tensor]:
         with torch.no_grad():
             results = op.formula(call, constants.held)
-        if outputs is not None:
-            return [out.copy_(y) for out, y in zip(outputs, results, strict=True)]
+            if outputs is not None:
+                return [out.copy_(y) for out, y in zip(outputs, results, strict=True)]
         # Autograd forbids writing to a view that an op returns.
         return [
             layouts.empty(y, layout).copy_(y) if private.is_view(y) else y

@@ -1,5 +1,6 @@
 """What only real hardware can show."""
 
+import functools
 import gc
 
 import pytest
@@ -63,6 +64,22 @@ def test_a_graph_replays_at_new_positions_after_every_cache_is_dropped(device):
     for actual, expected in zip(results, step(model, weight, ids, positions), strict=True):
         assert_same_bits(actual, expected)
     assert all((each == -1).all() for each in junk[::50])
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_graph_turns_in_place_at_a_tensor_offset(device, normed):
+    rope, offset = pe.Rotary(32, layout="half", start=0), torch.tensor(0, device=device)
+    turn = functools.partial(pe.norm_rotate, encoding=rope) if normed else rope
+    q, k, cache = torch.randn(3, 4, 1, 64, device=device)
+    graph = torch.cuda.CUDAGraph()
+    turn(q, k, offset=offset, out=(q, cache))
+    with torch.cuda.graph(graph):
+        turn(q, k, offset=offset, out=(q, cache))
+    for position in (5, 2**30):
+        expected = turn(q, k, offset=position)
+        offset.fill_(position)
+        graph.replay()
+        assert torch.equal(q, expected[0]) and torch.equal(cache, expected[1])
 
 
 def test_capturing_before_any_call_is_refused(device):

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -77,6 +78,7 @@ def test_machine_code_of_the_main_paths(triton, library):
     assert len(report) == 24
     for name, row in report.items():
         assert row["128-bit loads"] and row["128-bit stores"], name
+        assert row["rows may be written"] or not re.search("rotary|forward", name), name
         assert row["spills"] == row["float64"] == 0, name
         assert row["instructions per element"] <= budget(name), (name, row)
 

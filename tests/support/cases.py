@@ -3,10 +3,12 @@
 A case is drawn from a `random.Random`, so its seed repeats it.
 """
 
+import functools
+
 import torch
 
 import pe_kernels as pe
-from tests.support import masks
+from tests.support import masks, outs
 from tests.support.draws import (
     check_gradient,
     draw_positions,
@@ -60,7 +62,10 @@ def check_direct(rng, device):
     table = exact(tables[0]) if tables else None
 
     seed = masks.next_seed(device)
-    outputs = encoding(*inputs, seq_dim=rng.choice([seq, seq - len(tokens) - 1]), **arguments)
+    call = functools.partial(
+        encoding, seq_dim=rng.choice([seq, seq - len(tokens) - 1]), **arguments
+    )
+    outputs = call(*inputs)
     outputs = outputs if len(inputs) == 2 else [outputs]
     grads = [draw_values(rng, shape, dtype, device) for shape in shapes]
     results = torch.autograd.grad(outputs, inputs + tables, grads)
@@ -76,6 +81,8 @@ def check_direct(rng, device):
         check_gradient(result, leaf, expected, grad, with_mask(size, mask))
     if tables:
         check_table_gradient(results[-1], table, expected, grad, positions + offsets, mask)
+    if rotary and rng.random() < 0.7:
+        outs.check_drawn(rng, call, inputs, outputs)
 
 
 def check_embed(rng, device):

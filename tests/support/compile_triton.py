@@ -55,6 +55,15 @@ def norm_options(dtype):
         yield pe.norm_rotate(values(2, 3, 9, 1), None, None, values(3), seq_dim=2)
 
 
+@torch.no_grad()
+def in_place(dtype):
+    q, k = torch.randn(2, 2, 40, 3, 38).to(dtype)
+    mixed = pe.Axial(pe.Rotary(32, layout="half"), pe.Rotary(6, layout="interleaved"))
+    place = {"positions": torch.rand(40, 2), "seq_dim": 1, "out": (q, k)}
+    mixed(q, k, **place)
+    pe.norm_rotate(q, k, mixed, **place)
+
+
 def sizes(launches, target):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -97,6 +106,7 @@ def main(target):
         for dtype in DTYPES:
             for y in (*options(dtype), *norm_options(dtype)):
                 y.sum().backward()
+        in_place(torch.bfloat16)
     kernels = {"add", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
     assert {launch.name for launch in launches} == kernels | {"sort_tiles", "merge_tiles"}
     with no_gpu_driver.compiling_for(target, "meta") as large:

@@ -60,7 +60,7 @@ uint32_t pack(T type, float low, float high) {
   return narrow(type, low) | narrow(type, high) << 16;
 }
 
-template <int kBytes>
+template <int kBytes, bool kReadOnly = true>
 void read(const void* from, uint32_t* words) {
   if (reinterpret_cast<uintptr_t>(from) % kBytes) failure = kMisaligned;
   words[0] = 0;

@@ -78,6 +78,8 @@ def measure(label, sass, elements):
     total = len(code) + len(loop) * (-(-elements // stored) - 1)
     return {
         "128-bit loads": 8 * sum(bool(re.search(r"LDG\S*\.128", text)) for text in loop) >= stored,
+        # The read-only path shows as CONSTANT, and rows that are turned in place must not take it.
+        "rows may be written": 8 * sum(bool(re.search(r"LDG\S*\.128 ", t)) for t in loop) >= stored,
         "128-bit stores": all(".128" in text for text in stores),
         "spills": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for _, text in code),
         "float64": sum(bool(re.search(r"\bD(ADD|MUL|FMA|SETP)\b|\.F64", text)) for _, text in code),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 import pe_kernels as pe
-from tests.support import draws
+from tests.support import draws, outs
 from tests.support.oracle import DTYPES, Recipe, assert_rounded
 
 
@@ -103,12 +103,12 @@ def check(rng, device):
     }
     leaves = [x.requires_grad_() for x in inputs + weights if x is not None and rng.random() < 0.8]
 
-    q, k, q_weight, k_weight = *[*inputs, None][:2], *[*weights, None][:2]
-    seq_dim = rng.choice([seq, seq - len(tokens) - 1])
-    outputs = pe.norm_rotate(
-        q, k, recipe.build(), q_weight, k_weight, seq_dim=seq_dim, **arguments, **options
-    )
-    outputs = [outputs] if k is None else outputs
+    options_and_place = options | arguments | {"seq_dim": rng.choice([seq, seq - len(tokens) - 1])}
+
+    def call(q, k=None, out=None):
+        return pe.norm_rotate(q, k, recipe.build(), *weights, out=out, **options_and_place)
+
+    outputs = [call(*inputs)] if len(inputs) == 1 else call(*inputs)
     used = [y for y in outputs if y.requires_grad and rng.random() < 0.9]
     grads = {id(y): draws.draw_values(rng, y.shape, dtype, device) for y in used}
     if used:
@@ -121,3 +121,5 @@ def check(rng, device):
             (each.grad is not None) == (each.requires_grad and id(y) in grads) for each in own
         )
         law.check(x, weight, y, grads.get(id(y)), x.grad, None if weight is None else weight.grad)
+    if rng.random() < 0.5:
+        outs.check_drawn(rng, call, inputs, outputs)

@@ -48,6 +48,7 @@ class Variant:
     counts: bool  # the index along the sequence is the position
     real: bool  # positions are floating-point
     skips: bool  # one id gets no position
+    overwrites: bool  # an output may be its input
     ptx: bool  # NVIDIA's assembly is allowed
 
     @staticmethod
@@ -72,6 +73,7 @@ class Variant:
             counts=counts,
             real=rows.position_type in (Type.FLOAT32, Type.FLOAT64),
             skips=skips,
+            overwrites=bool(rows.given_out),
             ptx=ptx,
         )
 
@@ -235,6 +237,13 @@ def turning(
     phase, gain = phases(place, s, live, steps, gain * scale, V)
     sin = gain * sign * sine(phase, False, V.ptx)
     return gain * sine(phase, True, V.ptx), sin, sin * -1.0
+
+
+@jit
+def finish_loads(V: tl.constexpr) -> None:
+    """Before a store in place. The compiler may have several warps load one element."""
+    if V.overwrites:
+        tl.debug_barrier()
 
 
 @jit

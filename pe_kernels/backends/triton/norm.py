@@ -169,6 +169,7 @@ def _side(
             square = _mean(values, values, share.fraction, SHAPE) + eps
             factor = tl.where(square < SMALLEST_SQUARE, 0.0, tl.rsqrt(square))
             if grad is None:
+                common.finish_loads(V)
                 _forward(values, factor, weights, angles, out + to * V.align, live, RUNS)
             else:
                 grads = ()  # type: tuple[tl.tuple, ...]

@@ -52,6 +52,7 @@ def _walk(
                 v = tl.load(pointers + RUN.width // 2, readable & inside).to(tl.float32)
             else:
                 u, v = tl.split(tl.reshape(row, (s.shape[0], PAIRS, 2)))
+            common.finish_loads(V)
             y, z = tl.fma(u, cos, v * minus_sin), tl.fma(v, cos, u * sin)
             if V.skips:
                 y, z = tl.where(plain, u * scale, y), tl.where(plain, v * scale, z)

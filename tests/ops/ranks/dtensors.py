@@ -431,3 +431,20 @@ def a_compiled_graph_is_cached(mesh):
         torch.compiler.reset()
         assert torch.equal(torch.compile(ROPE, fullgraph=True)(x).to_local(), ROPE(x).to_local())
     assert counters["aot_autograd"]["autograd_cache_hit"] > 0, dict(counters["aot_autograd"])
+
+
+@case(False, True)
+def out(mesh, compiled):
+    def step(q, k, cache):
+        ROPE(q, k, offset=3, seq_dim=2, out=(q, cache))
+        pe.norm_rotate(k, None, ROPE, seq_dim=2, out=k)
+
+    plain = [torch.randn(2, 4, 5, 8), torch.randn(2, 1, 5, 8), torch.zeros(2, 1, 5, 8)]
+    q, k, cache = (
+        spread(x.clone(), mesh, where) for x, where in zip(plain, (S1, R, S2), strict=True)
+    )
+    step(*plain)
+    (torch.compile(step, fullgraph=True) if compiled else step)(q, k, cache)
+    assert all(torch.equal(x.full_tensor(), y) for x, y in zip((q, k, cache), plain, strict=True))
+    with pytest.raises(ValueError, match=r"overlaps out\[1\]"):
+        ROPE(k, k.clone(), seq_dim=2, out=(cache, cache))
