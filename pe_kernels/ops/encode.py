@@ -238,7 +238,7 @@ def _rows_of(
     padding_idx: int | None = None,
     sparse: bool = False,
 ) -> Tensor:
-    if weight.requires_grad and torch.is_grad_enabled() and not sparse:
+    if weight.dtype != work and weight.requires_grad and torch.is_grad_enabled() and not sparse:
         weight = weight.to(work)  # so that autograd sums in it too
     try:
         return functional.embedding(index, weight, padding_idx, sparse=sparse).to(work)

@@ -27,14 +27,21 @@ Dims = Sequence[int | None]
 
 # Dynamo cannot trace the checks. It records one call, which AOTAutograd then traces through.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def shard(name: str, *args: Any) -> list[Tensor]:
-    """The op ``name``, for arguments of which at least one is a DTensor."""
+def shard(name: str, rank: str, *args: Any) -> list[Tensor]:
+    """The op ``name``, for arguments of which at least one is a DTensor.
+
+    A traced graph holds this rank's offsets, and ranks share a cache. ``rank`` keeps them apart.
+    """
     op = routing.defined[name]
     assert op.sharding is not None
     call = op.arguments(*args)
     mesh = Mesh(op.sharding.data(call), {"positions": call.positions, "offset": call.offsets})
     op.checked_layouts(call)  # on global shapes, so that every rank raises alike
     return op.sharding.rule(call, mesh)
+
+
+def coordinates(tensors: Sequence[Tensor]) -> str:
+    return str([x.device_mesh.get_coordinate() for x in tensors if isinstance(x, DTensor)])
 
 
 def _digest() -> str:

@@ -59,7 +59,7 @@ def router(op: Parts[Any], track: Route, dispatch: Route) -> Route:
         if op.sharding is not None and any(modules.is_dtensor(x) for x in given):
             from pe_kernels.ops import mesh
 
-            return mesh.shard(name, *call)  # type: ignore[no-any-return]
+            return mesh.shard(name, mesh.coordinates(given), *call)  # type: ignore[no-any-return]
         return dispatch(call)
 
     fit, names = plans.finding_fit(op)

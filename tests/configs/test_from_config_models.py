@@ -201,7 +201,9 @@ def test_no_default_config_gives_a_warning():
             continue
         for layer_type in {None, *kinds} if not name.startswith(LEARNS_FREQUENCIES) else ():
             with contextlib.suppress(ValueError):
-                read(config, layer_type=layer_type, seq_len=9)
+                interleaves = getattr(config.get_text_config(), "rope_interleave", False)
+                layout = "interleaved" if interleaves else "half"
+                read(config, layout=layout, layer_type=layer_type, seq_len=9)
                 accepted.add(name)
     assert len(accepted) > 200
 

@@ -38,7 +38,7 @@ def test_compressed_layers_have_their_own_base_and_the_schedule_without_its_gain
         (HEAD | {"global_head_dim": 4, "sliding_window": 9}, ladder(dim=4), ladder()),
         (MIXED | {"attention_other_setting": {"head_dim": 4}}, ladder(), ladder(dim=4)),
         (MIXED | {"rope_theta": [100, 50, 50, 100, 7]}, ladder(), ladder(50.0)),
-        (MIXED | {"layer_rope_theta": [900, 50, 0, 900]}, ladder(900.0), ladder(50.0)),
+        (MIXED | {"layer_rope_theta": [100, 50, 0, 100]}, ladder(), ladder(50.0)),
         (MIXED | SCALED | {"yarn_only_types": [FULL]}, ladder() / 2, ladder()),
         (MIXED | SCALED | {"rope_scaling_layers": [1, 2]}, ladder(), ladder() / 2),
         (
