@@ -89,7 +89,7 @@ def test_packed_and_padded_input_match_separate_runs(device):
         (packed, (torch.tensor([0, 3, 2]), 5), ValueError, "never fall, got 3 then 2 at index 1"),
         (packed, (torch.tensor([0, 6]), 5), ValueError, "total = 5 or before, got 6"),
         (packed, (torch.tensor([0]), -1), ValueError, "total must be in"),
-        (packed, (torch.tensor([0]), torch.tensor(1)), TypeError, "total must be an int"),
+        (packed, (torch.tensor([0]), torch.tensor(1.5)), TypeError, "total must be an int"),
         (grid, (), ValueError, "number of sizes"),
         (grid, (2, -1), ValueError, "sizes .* got -1"),
         (grid, ((2, 3),), TypeError, "sizes must be an int, got tuple"),

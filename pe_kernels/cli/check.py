@@ -48,6 +48,8 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
 
     rope = pe.Rotary(_WIDTH, layout="half")
     yield "rotary", rope(x.to(device), offset=_OFFSET), turned(x.double())
+    own = x.to(device, copy=True)
+    yield "rotary in place", rope(own, offset=_OFFSET, out=own), turned(x.double())
 
     grad = x.flip(1)[None]
     for across_heads in (False, True):
@@ -58,6 +60,9 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
         square = exact[0].square().mean((1, 3) if across_heads else 3, keepdim=True)
         expected = turned(exact[0] * (square + 1e-6).rsqrt() * exact[1])
         yield "norm_rotate", y, expected.detach()
+        own = x[None].to(device, copy=True)
+        pe.norm_rotate(own, None, rope, leaves[1].detach(), out=own, **options)
+        yield "norm_rotate in place", own, expected.detach()
         found = torch.autograd.grad(y, leaves, grad.to(device))
         for pair in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
             yield "a gradient of norm_rotate", *pair

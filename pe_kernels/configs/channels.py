@@ -37,7 +37,7 @@ def _latent_width(model: Settings, rope: Settings) -> int:
     dim = count(_LATENT, model[_LATENT], MAX_WIDTH)
     if "rotary_dim" in model and model["rotary_dim"] != dim:
         raise contradiction(_LATENT, dim, "rotary_dim", model["rotary_dim"])
-    if (share := fraction(rope)) != 1:
+    if (share := fraction(rope)) != 1 and _FRACTION in rope.given:
         wholes = [model.number("head_dim", dim), model.number("qk_nope_head_dim", dim) + dim]
         if all(abs(whole * share - dim) >= 1 for whole in wholes):
             raise contradiction(_LATENT, dim, _FRACTION, share)

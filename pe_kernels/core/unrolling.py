@@ -17,4 +17,5 @@ def unrolled(
     """
     unpacking = f"{', '.join(fields)}, = call[:]" if fields else "pass"
     exec(f"def unrolled({parameters}):\n    {unpacking}\n    return {expression}", names)
-    return names["unrolled"]  # type: ignore[no-any-return]
+    # Left among its own globals, it would be a cycle that only a full collection frees.
+    return names.pop("unrolled")  # type: ignore[no-any-return]

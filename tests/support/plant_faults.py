@@ -25,12 +25,7 @@ FAULTS = [
     ("triton", "pe_kernels/backends/triton/add.py", "turn += step * TOKENS", "turn += step"),
     ("gradcheck", "pe_kernels/ops/encode.py", '"inverse": not ctx.inverse', '"inverse": True'),
     ("cpp", "pe_kernels/ops/plans.py", "for x in op.tensors", "for x in op.tensors[:4]"),
-    (
-        "bad_arguments",
-        "pe_kernels/ops/tokens.py",
-        "first[self.batch] == second[self.batch]",
-        "True",
-    ),
+    ("bad_arguments", "pe_kernels/ops/tokens.py", "shared.append(self.batch)", "pass"),
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
     ("cpp", "csrc/cpu/norm_rotate.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
     ("cpp", "csrc/cpu/norm_rotate.h", "tile.terms(i));", "tile.terms(0));"),
@@ -46,8 +41,12 @@ FAULTS = [
     ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
     ("cuda", "csrc/cuda/group_ids.cu", "  advance(1);", ""),
     ("triton", "pe_kernels/backends/triton/group_ids.py", "theirs <= own", "theirs < own"),
+    ("cuda", "csrc/cuda/tiling.h", "&& is_aligned(io.out[0])", ""),
+    ("cpp", "pe_kernels/ops/destinations.py", "-second.size < distance", "0 <= distance"),
+    ("cpp", "pe_kernels/ops/writing.py", "increment_version(outputs)", "pass"),
+    ("cpp", "pe_kernels/ops/rotate_out.py", "spec.start or 0", "0"),
 ]
-SUITE = ["ops/test_dropout", "ops/test_sum_rows", "test_norm"]
+SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_sum_rows", "test_norm"]
 SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
 

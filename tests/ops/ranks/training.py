@@ -214,7 +214,8 @@ def parallel_style_on_the_lookup_of_encoded(mesh, style):
 
 @case()
 def parallel_styles_that_are_refused(mesh):
-    for style in (parallel.ColwiseParallel(), parallel.RowwiseParallel(output_layouts=S1)):
+    by_rows = parallel.RowwiseParallel(input_layouts=R, output_layouts=S1)
+    for style in (parallel.ColwiseParallel(), by_rows):
         model = pe.Encoded(nn.Embedding(VOCABULARY, WIDTH), encoding_named("learned"))
         parallel.parallelize_module(model, mesh, {"lookup": style})
         with pytest.raises(ValueError, match="use_local_output=False"):
