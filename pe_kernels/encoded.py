@@ -48,7 +48,7 @@ class Encoded(modules.Module):
         if not isinstance(lookup, nn.Module):
             raise checks.wrong_type("lookup", lookup, "a module, such as an nn.Embedding")
         # What a tool puts in the lookup's place may lack these.
-        self._width = getattr(lookup, "embedding_dim", None)
+        self._width = _width_of(lookup, None)
         inner = (each.padding_idx for each in lookup.modules() if hasattr(each, "padding_idx"))
         self._padding_idx: Any = next(inner, None)
         check_encoding(encoding)
@@ -100,7 +100,7 @@ class Encoded(modules.Module):
                 dropout=dropout,
             )
         check_encoding(encoding)
-        width = getattr(lookup, "embedding_dim", self._width)
+        width = _width_of(lookup, self._width)
         padding_idx = getattr(lookup, "padding_idx", None)
         if padding_idx is None and type(lookup) is not nn.Embedding:
             padding_idx = self._padding_idx
@@ -112,6 +112,11 @@ class Encoded(modules.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(describe_options(self))
+
+
+def _width_of(lookup: nn.Module, otherwise: int | None) -> int | None:
+    """A ``forward`` of its own may project the rows, as a factorised embedding does."""
+    return lookup.embedding_dim if type(lookup).forward in _FORWARDS else otherwise  # type: ignore[return-value]
 
 
 def _is_plain(lookup: nn.Module) -> bool:

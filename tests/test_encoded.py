@@ -184,3 +184,12 @@ def test_a_subclass_without_one_stays_in_the_pass():
             super().__init__(8)
 
     assert watching.ops(pe.Embedding(6, 8, Usual()), IDS) == ["pe_kernels.encode"]
+
+
+def test_a_lookup_that_projects_its_rows():
+    class Factorised(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids).repeat(1, 1, 2)
+
+    lookup, encoding, ids = Factorised(7, 4), pe.Sinusoidal(8), torch.tensor([[1, 5, 2]])
+    assert torch.equal(pe.Encoded(lookup, encoding)(ids), encoding(lookup(ids)))

@@ -55,7 +55,9 @@ class Encoder {
     // A sinusoid that no other row shares is cheaper to add as it is made.
     fused = g.kind == kSinusoidal && x.heads == 1 && g.axes == 1 && g.position_type != kFloat32 &&
             g.position_type != kFloat64 && (x.batch == 1 || varies_by_batch(g));
-    rows_ahead = divide_up(kBytesAhead, g.width * sizeof(T));
+    const int64_t row_bytes = g.width * sizeof(T), rows = x.batch * x.heads * g.length;
+    const bool is_cached = g.id_type == kAbsent && rows * row_bytes <= kCachedBytes;
+    rows_ahead = is_cached ? 0 : divide_up(kBytesAhead, row_bytes);
     int64_t b = begin / inner / outer, o = begin / inner % outer, i = begin % inner;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t s = (heads_inner ? o : i) * span, h = (heads_inner ? i : o) * group;
@@ -88,7 +90,7 @@ class Encoder {
     rows.ahead = rows_ahead * rows.in_step * sizeof(T);
     if (g.id_type == kAbsent && !fused && !io.seed) {
       rows.in += at;
-      encode_rows(g, rows);
+      g.run_count > 1 && rows_ahead ? encode_in_order(rows) : encode_rows(g, rows);
       return true;
     }
 
@@ -120,6 +122,24 @@ class Encoder {
                  [=](int64_t c, int n) PE_LAMBDA { return load(from + c, n) * kept(c); });
     }
     return true;
+  }
+
+  // Each run is a sweep over the rows, which would leave gaps in what memory is asked for.
+  void encode_in_order(const Rows<T>& rows) const {
+    const int64_t together = divide_up(rows_ahead, 2), ahead = rows_ahead * rows.out_step;
+    for (int64_t i = 0; i < rows.count; i += together) {
+      Rows<T> few = rows;
+      few.in += i * rows.in_step;
+      few.out += i * rows.out_step;
+      few.term += i * rows.term_step;
+      few.count = least(together, rows.count - i);
+      for (int64_t row = 0; row < few.count; ++row) {
+        for (int64_t c = 0; c < g.width; c += kLineBytes / sizeof(T)) {
+          prefetch(few.out + row * few.out_step + c, ahead * sizeof(T));
+        }
+      }
+      encode_rows(g, few);
+    }
   }
 
   template <class Row>

@@ -1,13 +1,16 @@
 // The arithmetic on rows: scaling, adding a term, and rotating.
 #pragma once
 
+#include <type_traits>
+
 #include "terms.h"
 
 namespace pe {
 namespace {
 
-constexpr int64_t kOpenHeads = 16;     // regions of the output that a thread writes in turn
-constexpr int64_t kBytesAhead = 2048;  // how far prefetches run ahead of loads
+constexpr int64_t kOpenHeads = 16;         // regions of the output that a thread writes in turn
+constexpr int64_t kBytesAhead = 2048;      // how far prefetches run ahead of loads
+constexpr int64_t kCachedBytes = 8 << 20;  // less was likely just written, and prefetches only cost
 
 // `count` rows from (b, s, h), along the heads or the sequence.
 struct Line {
@@ -22,6 +25,10 @@ struct FromMemory {
   uint64_t ahead;
 
   PE_LAMBDA Floats operator()(int64_t i, int n) const { return load_ahead(data + i, n, ahead); }
+  PE_LAMBDA Pairs both(int64_t i) const {
+    for (int at = 0; at < 2 * kLanes; at += kLineBytes / sizeof(T)) prefetch(data + i + at, ahead);
+    return load_both(data + i);
+  }
   PE_LAMBDA Pairs pairs(int64_t i, int n) const {
     prefetch(data + i, ahead);
     return load_pairs(data + i, n);
@@ -34,6 +41,9 @@ struct Scaled {
   float factor;
 
   PE_LAMBDA Floats operator()(int64_t i, int n) const { return load(data + i, n) * factor; }
+  PE_LAMBDA Pairs both(int64_t i) const {
+    return {(*this)(i, kLanes), (*this)(i + kLanes, kLanes)};
+  }
   PE_LAMBDA Pairs pairs(int64_t i, int n) const {
     const Pairs x = load_pairs(data + i, n);
     return {x.first * factor, x.second * factor};
@@ -88,9 +98,16 @@ PE_INLINE Pairs turn(Pairs x, const float* cos, int64_t slots, int n) {
   return {fma(x.first, c, -(x.second * s)), fma(x.second, c, x.first * s)};
 }
 
-template <class AnyRows>
-void turn_halves(const AnyRows& rows, Run run, int64_t slots) {
-  const int64_t pairs = run.width / 2;
+// Calls body(size), with a constant for the usual heads: their loops cost as much as their work.
+template <class Body>
+PE_INLINE void with_pairs(int64_t size, Body body) {
+  if (size == 32) return body(std::integral_constant<int64_t, 32>{});
+  if (size == 64) return body(std::integral_constant<int64_t, 64>{});
+  body(size);
+}
+
+template <class AnyRows, class Size>
+void turn_halves(const AnyRows& rows, Run run, Size pairs, int64_t slots) {
   rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
     const auto turned = [=](int64_t i, int n) PE_LAMBDA {
       const Pairs x{read(i, n), read(pairs + i, n)};
@@ -98,7 +115,10 @@ void turn_halves(const AnyRows& rows, Run run, int64_t slots) {
     };
     int64_t i = 0;
     for (; i + 2 * kLanes <= pairs; i += 2 * kLanes) {
-      const Pairs a = turned(i, kLanes), b = turned(i + kLanes, kLanes);
+      const Pairs x = read.both(i), y = read.both(pairs + i);
+      const float* const cos = term + run.slot + i;
+      const Pairs a = turn({x.first, y.first}, cos, slots, kLanes);
+      const Pairs b = turn({x.second, y.second}, cos + kLanes, slots, kLanes);
       store_both(out + i, a.first, b.first);
       store_both(out + pairs + i, a.second, b.second);
     }
@@ -110,10 +130,10 @@ void turn_halves(const AnyRows& rows, Run run, int64_t slots) {
   });
 }
 
-template <class AnyRows>
-void turn_neighbours(const AnyRows& rows, Run run, int64_t slots) {
+template <class AnyRows, class Size>
+void turn_neighbours(const AnyRows& rows, Run run, Size pairs, int64_t slots) {
   rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
-    for_each_vector(run.width / 2, [=](int64_t i, int n) PE_LAMBDA {
+    for_each_vector(pairs, [=](int64_t i, int n) PE_LAMBDA {
       store_pairs(out + 2 * i, turn(read.pairs(2 * i, n), term + run.slot + i, slots, n), n);
     });
   });
@@ -122,8 +142,10 @@ void turn_neighbours(const AnyRows& rows, Run run, int64_t slots) {
 template <class AnyRows>
 void turn_rows(const Geometry& g, const AnyRows& rows) {
   for (const Run* run = g.runs; run < g.runs + g.run_count; ++run) {
-    if (run->pairing == kHalf) turn_halves(rows, *run, g.slots);
-    if (run->pairing == kInterleaved) turn_neighbours(rows, *run, g.slots);
+    with_pairs(run->width / 2, [&](auto pairs) PE_LAMBDA {
+      if (run->pairing == kHalf) turn_halves(rows, *run, pairs, g.slots);
+      if (run->pairing == kInterleaved) turn_neighbours(rows, *run, pairs, g.slots);
+    });
     if (run->pairing == kCopy) scale_rows(rows, *run, g.scale);
   }
 }

@@ -174,23 +174,45 @@ struct Pairs {
   Floats first, second;
 };
 
-// Two whole vectors, one after the other. A bfloat16 pair of them is narrowed at half the cost.
+// Two whole vectors, one after the other. In bfloat16 they move at half the cost.
+template <class T>
+PE_INLINE Pairs load_both(const T* from) {
+  return {load(from), load(from + kLanes)};
+}
+
 template <class T>
 PE_INLINE void store_both(T* to, Floats first, Floats second) {
   store(to, first);
   store(to + kLanes, second);
 }
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr Words kCounting{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+PE_INLINE Pairs load_both(const BFloat16* from) {
+  const __m512i v = (__m512i)read<Words>(from);
+  return {(Floats)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(kCounting << 16), v),
+          (Floats)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)((kCounting + 16) << 16), v)};
+}
+
+// Rounds as round_to_bfloat16 does, but 32 at a time, from the floats' halves.
+PE_INLINE __m512i round_halves(__m512i high, __m512i low) {
+  const __m512i one = _mm512_set1_epi16(1);
+  const __mmask32 up = _mm512_cmpgt_epu16_mask(low | (high & one), _mm512_set1_epi16(-0x8000));
+  return _mm512_mask_add_epi16(high, up, high, one);
+}
+
+PE_INLINE void store_both(BFloat16* to, Floats first, Floats second) {
+  const Words even = kCounting * 0x40004 + 0x20000, odd = even + 0x10001;
+  const __m512i a = (__m512i)first, b = (__m512i)second;
+  write(to, round_halves(_mm512_permutex2var_epi16(a, (__m512i)odd, b),
+                         _mm512_permutex2var_epi16(a, (__m512i)even, b)));
+}
+#elif defined(__AVX2__)
 PE_INLINE void store_both(BFloat16* to, Floats first, Floats second) {
   const Words a = round_to_bfloat16(first), b = round_to_bfloat16(second);
-#if defined(__AVX512F__)
-  const Words odd = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
-  write(to, _mm512_permutex2var_epi16((__m512i)a, (__m512i)odd, (__m512i)b));
-#else
   write(to, _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16)),
                                      0xd8));
-#endif
 }
 #endif
 
@@ -263,8 +285,11 @@ PE_INLINE void store_each(T* to, int64_t size, Value value) {
 
 #define PE_LAMBDA __attribute__((always_inline))
 
-// Asks for the memory `bytes` past an element. That need not exist.
+constexpr int kLineBytes = 64;
+
+// Asks for the memory `bytes` past an element, unless that is 0. The memory need not exist.
 PE_INLINE void prefetch(const void* element, uint64_t bytes) {
+  if (bytes == 0) return;
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(element) + bytes));
 }
 

@@ -163,9 +163,13 @@ class Terms {
   uint32_t known = 0;   // a bit for each remainder that is in memory
 };
 
-constexpr int64_t kTileFloats = 32768;  // terms held at once, well inside an L2 cache
+// Terms held at once. A rotation reads twice as many as it writes, so they must stay in the L1
+// cache.
+constexpr int64_t kTileFloats = 32768, kRotaryTileFloats = 4096;
 
-int64_t tile_tokens(const Geometry& g) { return most(1, kTileFloats / Terms::token_size(g)); }
+int64_t tile_tokens(const Geometry& g) {
+  return most(1, (g.kind == kRotary ? kRotaryTileFloats : kTileFloats) / Terms::token_size(g));
+}
 bool varies_by_batch(const Geometry& g) { return g.position_batch != 0 || g.offset_batch != 0; }
 
 // The terms of up to tile_tokens adjacent positions, kept while tasks ask for the same ones.

@@ -94,6 +94,8 @@ def axes(rope: Settings, pairs: int) -> list[int] | None:
     sizes = [count("mrope_section", each, MAX_WIDTH) for each in given]
     if rope.flag("mrope_interleaved"):
         return [i % 3 if i < 3 * sizes[i % 3] else 0 for i in range(pairs)]
+    if rope.defaults.get("mrope_interleaved"):
+        rope.notes.append("mrope_interleaved = false is applied, though transformers ignores it")
     if sum(sizes) != pairs:
         raise ValueError(f"mrope_section must sum to {pairs}, the number of pairs, got {sizes}")
     return [axis for axis, size in enumerate(sizes) for _ in range(size)]

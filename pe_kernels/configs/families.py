@@ -9,6 +9,7 @@ _7B = {"hidden_size": 4096, "num_attention_heads": 32}
 _BASE = {"rope_theta": 10_000.0}
 _HALF = {"partial_rotary_factor": 0.5}
 _QUARTER = {"partial_rotary_factor": 0.25}
+_WIDE = {"head_dim": 256}
 _GEMMA3 = {"head_dim": 256, "rope_theta": 1_000_000.0, "rope_local_base_freq": 10_000.0}
 _SCALES_FULL_ATTENTION = {"yarn_only_types": ["full_attention"]}
 
@@ -32,7 +33,9 @@ DEFAULTS = _by_name(
         "gpt_neox stablelm": _BASE | _QUARTER,
         "phi persimmon nemotron recurrent_gemma glm4_moe bamba": _BASE | _HALF,
         "glm glm4": _BASE | _HALF | {"head_dim": 128},
-        "qwen3_next": _QUARTER,
+        "qwen3_next": _QUARTER | _WIDE,
+        "ernie4_5 minimax_m2": {"head_dim": 128},
+        "t5_gemma_module vaultgemma": _WIDE,
         "deepseek_v2 deepseek_v3": _BASE | {"qk_rope_head_dim": 64},
         "deepseek_v4": {"compress_rope_theta": 160_000.0, "partial_rotary_factor": 0.125},
         "minicpm3": _BASE | {"qk_rope_head_dim": 32},
@@ -51,8 +54,10 @@ DEFAULTS = _by_name(
         },
         "cohere_compass": {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
         "qwen3_5 qwen3_5_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-        | _QUARTER,
-        "qwen4 qwen4_exp qwen4_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        | _QUARTER
+        | _WIDE,
+        "qwen4 qwen4_exp qwen4_moe": {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        | _WIDE,
     }
 )
 # Likewise for models that ship their own code.
@@ -66,7 +71,10 @@ REMOTE_DEFAULTS = _by_name(
 )
 
 # Their unscaled rotation covers the whole head, whatever partial_rotary_factor says.
-WHOLE_HEAD = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
+WHOLE_HEAD = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2"),
+    *("gemma3", "olmo2", "granite", "cohere", "smollm3"),
+)
 # Their configs hold a rotary_dim that their code never reads.
 IGNORES_ROTARY_DIM = ("minimax_m3_vl",)
 TURNS_THE_END = ("deepseek_v4",)
@@ -82,7 +90,15 @@ ROTATES_WINDOWS = ("afmoe", "beam", "cohere2", "ergo", "flint", "kolibri1_1", "l
 # The same, unless sliding_window is null.
 ROTATES_WINDOWS_IF_ANY = ("exaone4", "exaone4_5", "exaone_moe", "kolibri1")
 # They have sliding-window layers even if their config does not mention any.
-HAS_WINDOWS = ("gemma2", "gpt_oss", "mistral", *ROTATES_WINDOWS, *ROTATES_WINDOWS_IF_ANY)
+HAS_WINDOWS = (
+    "gemma2",
+    "gpt_oss",
+    "mistral",
+    "modernbert",
+    "modernbert-decoder",
+    *ROTATES_WINDOWS,
+    *ROTATES_WINDOWS_IF_ANY,
+)
 
 # Their configs may hold a rope_theta that their code never reads.
 NO_ROTATION = ("nemotron_h", "jamba", "zamba", "kimi_linear", "glm5_next")

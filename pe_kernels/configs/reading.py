@@ -9,7 +9,7 @@ from pe_kernels.core import checks
 
 _DEEPEST = 8
 # Their default is saved as a value, so a null means that there is none.
-_NULLABLE = ("rope_theta", "sliding_window", "attention_chunk_size")
+_NULLABLE = ("rope_theta", "local_rope_theta", "sliding_window", "attention_chunk_size")
 # DBRX and MPT keep these in attn_config.
 _IN_ATTN_CONFIG = ("rope_theta", "rope_scaling", "rope", "alibi")
 

@@ -53,7 +53,9 @@ def _encoding(model: Settings, key: str) -> str:
 def _check_encoding(model: Settings, key: str) -> None:
     name = _encoding(model, key)
     # ModernBERT's configs carry BERT's value, which its code never reads.
-    is_stale = name == "absolute" and "local_rope_theta" in model
+    is_stale = name == "absolute" and (
+        "local_rope_theta" in model or "local_rope_theta" in model.nulls
+    )
     if name in _ROTARY or is_stale:
         model.read.add(key)
     elif name.startswith(_NOT_ROTARY):

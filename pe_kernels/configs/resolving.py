@@ -19,6 +19,10 @@ def rope(model: Settings, layer_type: str | None, seq_len: int | None) -> Settin
     _inherit_lengths(result, model, bool(by_type))
     if "rope_theta" not in result:
         result.defaults["rope_theta"] = _missing_base(model)
+    elif "rope_theta" not in result.given and "rope_parameters" in {*model.given, *model.nulls}:
+        model.notes.append(  # this format always holds the base
+            f"rope_theta is absent, so {result['rope_theta']} is assumed. {ropes.LOST_BASE}"
+        )
     return result
 
 

@@ -11,13 +11,18 @@ Rope = dict[str, Any]
 # The rope of each layer type. It is None for layers that do not rotate.
 Layered = dict[str, Rope | None]
 
+LOST_BASE = "Assigning rope_scaling to a transformers config drops its rope_theta: give that too"
+
 _NAMES = ("rope_parameters", "rope_scaling")
 _OTHER_TYPES = {"su": "longrope", "deepseek_yarn": "yarn"}
 
 
 def parse(model: Settings, name: str, value: Any) -> Rope:
     """One rope, with its keys and its type under their usual names."""
-    rope = cleaned(forms.mapping(name, value))
+    entries = forms.mapping(name, value)
+    if entries.get("rope_theta", 0) is None and "rope_theta" not in model.given:
+        raise ValueError(f"{name} must give rope_theta, got null. {LOST_BASE}")
+    rope = cleaned(entries)
     reading.rename(rope)
     if "mrope_section" in rope and "interleaved" in rope:  # Qwen3-Omni
         rope = merge({"mrope_interleaved": rope.pop("interleaved")}, "interleaved", rope, name)
@@ -78,8 +83,8 @@ def _is_layered(value: Any) -> bool:
 def flat(model: Settings) -> Rope:
     """The rope that all layers share, which is empty if there is none."""
     parameters, scaling = (
-        {} if _is_layered(model.get(name)) else parse(model, name, model.get(name, {}))
-        for name in _NAMES
+        {} if value is False or _is_layered(value) else parse(model, name, value)
+        for name, value in ((name, model.get(name, {})) for name in _NAMES)
     )
     return merge(parameters, "rope_parameters", scaling, "rope_scaling")
 

@@ -238,10 +238,17 @@ def _rows_of(
     padding_idx: int | None = None,
     sparse: bool = False,
 ) -> Tensor:
-    if weight.dtype != work and weight.requires_grad and torch.is_grad_enabled() and not sparse:
-        weight = weight.to(work)  # so that autograd sums in it too
+    is_trained = weight.requires_grad or private.may_be_transformed(weight)
+    widens = weight.dtype != work and is_trained and torch.is_grad_enabled()
     try:
-        return functional.embedding(index, weight, padding_idx, sparse=sparse).to(work)
+        if not widens:
+            return functional.embedding(index, weight, padding_idx, sparse=sparse).to(work)
+        # Rows are widened before they are repeated, so that autograd sums in ``work`` too.
+        if not sparse:
+            return functional.embedding(index, weight.to(work), padding_idx)
+        ordered = index.flatten().sort().values
+        rows = functional.embedding(ordered, weight, padding_idx, sparse=True).to(work)
+        return functional.embedding(torch.searchsorted(ordered, index.contiguous()), rows)
     except IndexError:
         if private.may_be_transformed(index):
             raise IndexError(f"{name} must be in [0, {weight.shape[0]})") from None

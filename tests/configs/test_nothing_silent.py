@@ -164,3 +164,36 @@ def test_settings_that_contradict_each_other(keys, message):
 def test_a_config_of_several_models_names_them():
     with pytest.raises(ValueError, match=r"pass one of its parts, \('encoder', 'decoder'\)"):
         read({"encoder": HEAD, "decoder": HEAD})
+
+
+def test_a_base_that_transformers_dropped_is_not_replaced_in_silence():
+    config = pytest.importorskip("transformers").Qwen3Config(rope_theta=1e6)
+    config.rope_scaling = {"rope_type": "linear", "factor": 4.0}
+    config.standardize_rope_params()
+    with pytest.raises(ValueError, match=r"must give rope_theta.*Assigning rope_scaling"):
+        pe.Rotary.from_config(config, layout="half")
+    config.rope_scaling = None
+    with pytest.warns(UserWarning, match="rope_theta is absent"):
+        pe.Rotary.from_config(config, layout="half")
+
+
+def test_modernbert_without_a_local_base_uses_the_global_one():
+    config = {"model_type": "modernbert", "head_dim": 64, "position_embedding_type": "absolute"}
+    config |= {"global_rope_theta": 5e4, "local_rope_theta": None}
+    assert pe.Rotary.from_config(config, layout="half", layer_type="sliding_attention").base == 5e4
+
+
+def test_rope_scaling_may_be_false():
+    config = {"head_dim": 64, "rope_theta": 5e4, "rope_scaling": False}
+    assert pe.Rotary.from_config(config, layout="half").base == 5e4
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "ernie4_5", "minimax_m2", "vaultgemma"],
+)
+def test_a_trimmed_config_has_its_familys_head(family):
+    given = {"hidden_size": 1024, "num_attention_heads": 16, "rope_theta": 1e7}
+    whole = pytest.importorskip("transformers").AutoConfig.for_model(family, **given)
+    turning = int(whole.head_dim * whole.rope_parameters.get("partial_rotary_factor", 1))
+    assert pe.Rotary.from_config(given | {"model_type": family}, layout="half").dim == turning

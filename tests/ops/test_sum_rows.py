@@ -148,3 +148,21 @@ def test_a_compiled_sparse_gradient_accumulates_into_a_dense_one():
     for _ in range(2):
         compiled(ids).sum().backward()
     assert embedding.weight.grad[:, 0].tolist() == [2, 0, 0, 0, 4, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("way", ["ensemble", "sparse under grad", "sparse with trained positions"])
+def test_the_formula_sums_in_float32_too(way):
+    """In bfloat16, a sum of ones stops at 256."""
+    ids, weight = torch.zeros(1, 2000).long(), torch.zeros(3, 8).bfloat16().requires_grad_()
+
+    def loss(weight, **options):
+        return pe.embed(ids, weight, pe.Sinusoidal(8), **options).float().sum()
+
+    if way == "ensemble":
+        (grad,) = torch.autograd.grad(torch.vmap(loss)(weight[None]).sum(), weight)
+    elif way == "sparse under grad":
+        grad = torch.func.grad(loss)(weight, sparse=True)
+    else:
+        positions = torch.zeros(2000, requires_grad=True)
+        (grad,) = torch.autograd.grad(loss(weight, sparse=True, positions=positions), weight)
+    assert grad.to_dense().tolist() == [[2000] * 8, [0] * 8, [0] * 8]
