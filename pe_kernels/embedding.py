@@ -15,7 +15,6 @@ from pe_kernels.encodings import Encoding, Learned
 
 _ENCODINGS = "a Sinusoidal, Rotary, Axial, Learned, Normalized or None"
 _USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
-_READ_EVERY_ATTRIBUTE = ("inspect", "torch._jit_internal")
 
 
 def check_encoding(encoding: object) -> None:
@@ -259,7 +258,7 @@ def _warn_of_rebuilding(only_adds: bool) -> None:
     """Plain LoRA adds a scaled update to our result, which is right if we only add too."""
     frame: Any = inspect.currentframe()
     caller = frame.f_back.f_back
-    if caller.f_globals.get("__name__") in _READ_EVERY_ATTRIBUTE:
+    if caller.f_globals.get("__name__") in ("inspect", private.JIT_MODULE):  # these read everything
         return
     reader = caller.f_locals.get("self")
     is_lora = type(reader).__module__ == "peft.tuners.lora.layer" and not reader.lora_variant

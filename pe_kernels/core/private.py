@@ -90,6 +90,7 @@ def _exclude_autograd() -> Any:
 
 
 below_autograd: Callable[[], Any] = _find("_C._AutoDispatchBelowAutograd") or _exclude_autograd
+_global_hooks = _find("nn.modules.module._has_any_global_hook")
 is_view: Callable[[Tensor], bool] = _find("Tensor._is_view") or (lambda x: True)
 
 # Where a tensor's data is, for reading. Torch 2.11 has only the way that copies a lazy clone.
@@ -133,6 +134,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
         )
     except AttributeError:
         return True
+
+
+def has_global_hooks() -> bool:
+    """Whether the calls of all modules have any, or might."""
+    return _global_hooks is None or bool(_global_hooks())
+
+
+JIT_MODULE = "torch._jit_internal"
+
+
+def edit_count(x: Tensor) -> int | None:
+    """How often it has been written to, if that is known."""
+    return None if x.is_inference() else getattr(x, "_version", None)
 
 
 def jagged_dim(x: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Moves a loaded Hugging Face model onto the kernels, and back."""
+"""Moves a loaded model of transformers or diffusers onto the kernels, and back."""
 
 from pe_kernels.hf.patching import patch, unpatch
 

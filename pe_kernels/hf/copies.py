@@ -1,6 +1,7 @@
 """CPU copies of a model's modules, for probing. Running one cannot change the model."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +10,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pe_kernels.core import checks
+from pe_kernels.hf import libraries, swap
+from pe_kernels.hf.refusal import probing
 
 _HALVES = (torch.bfloat16, torch.float16)
-_ATTACHED = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+_ATTACHED = ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_compiled_call_impl", "_pe")
 _PRODUCTS = (nn.functional.linear, torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
 def bare(module: nn.Module, configs: dict[int, Any] | None = None) -> Any:
-    """A copy in eval mode with its own buffers and config, and no hooks, weights or children.
+    """A stock copy in eval mode with its own buffers and config, and no hooks, weights or children.
 
     Args:
         module: What to copy.
         configs: A ``deepcopy`` memo, for copies that are to share one config.
     """
-    from transformers import PreTrainedConfig
 
     def own(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -30,16 +32,19 @@ def bare(module: nn.Module, configs: dict[int, Any] | None = None) -> Any:
                 return _zeros(value.shape, value.dtype)
             dtype = torch.float32 if value.is_floating_point() else value.dtype
             return value.detach().to("cpu", dtype, copy=True)
-        if isinstance(value, PreTrainedConfig):
+        if libraries.is_transformers_config(value):
             value = copy.deepcopy(value, configs)
             # The others may need a GPU.
             value._attn_implementation = value._experts_implementation = "eager"
-        return copy.copy(value) if isinstance(value, (list, dict)) else value
+        elif hasattr(type(value), "_attention_backend"):  # a processor of diffusers
+            value = copy.copy(value)
+            value._attention_backend, value._parallel_config = "native", None
+        return copy.copy(value) if type(value) in (list, dict) else value
 
     state = {name: own(value) for name, value in vars(module).items() if name not in _ATTACHED}
     state |= vars(nn.Module().eval())
     state["_buffers"] = {name: own(value) for name, value in module._buffers.items()}
-    result = object.__new__(type(module))
+    result = object.__new__(swap.stock_class(module))
     vars(result).update(state)
     return result
 
@@ -86,13 +91,35 @@ class SkipProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def as_trained(rotary: nn.Module) -> Any:
-    """A copy of a rotary module with the float32 frequencies that a cast has rounded away."""
-    result = bare(rotary)
+def all_as_trained(rotaries: dict[str, nn.Module]) -> dict[nn.Module, nn.Module]:
+    """A copy of each rotary module, with the float32 values that a cast has rounded away."""
+    result = {}
+    for name, rotary in rotaries.items():
+        with probing(name):
+            if rotary.state_dict():
+                raise ValueError("its frequencies are weights, which may change")
+            result[rotary] = _as_trained(rotary)
+    return result
+
+
+def _rebuilt(module: nn.Module) -> dict[str, Tensor]:
+    """The buffers of a module like it, if it has kept the arguments that those came from."""
+    names = inspect.signature(type(module)).parameters
     try:
-        fresh = dict(type(rotary)(result.config).named_buffers())
-    except (AttributeError, KeyError, TypeError):  # it is not built from its config alone
-        fresh = {}
+        fresh = type(module)(
+            **{name: getattr(module, name) for name in names if name in vars(module)}
+        )
+    except (AttributeError, KeyError, TypeError):
+        return {}
+    return {name: x.float() if x.is_floating_point() else x for name, x in fresh.named_buffers()}
+
+
+def _as_trained(rotary: nn.Module) -> Any:
+    for name, value in vars(rotary).items():
+        if isinstance(value, Tensor) and value.is_meta:
+            raise ValueError(f"its {name} is on the meta device, and no load would restore it")
+    result = bare(rotary)
+    fresh = _rebuilt(result)
     for name, live in rotary.named_buffers(recurse=False):
         value, exact = result._buffers[name], fresh.get(name)
         if exact is None or exact.shape != live.shape:
@@ -104,6 +131,10 @@ def as_trained(rotary: nn.Module) -> Any:
         ):
             result._buffers[name] = exact
     return result
+
+
+def as_tuple(tables: Any) -> tuple[Any, ...]:
+    return tuple(tables) if isinstance(tables, (tuple, list)) else (tables,)
 
 
 def fits_16_bits(x: Tensor) -> bool:

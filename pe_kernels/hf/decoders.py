@@ -1,63 +1,57 @@
 """Finds a model's rotary text models, and what to change in them."""
 
+import functools
 import inspect
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from pe_kernels.hf import copies, dry_run, probe, swap
-from pe_kernels.hf.refusal import probing
-from pe_kernels.hf.rotary import AttentionRole, RotaryRole, RotaryState
-
-
-def changes(model: nn.Module) -> list[swap.Change]:
-    from transformers import PreTrainedModel
-
-    result, callers = [], dict[type[nn.Module], set[str]]()
-    for owner, rotaries in _text_models(model).items():
-        trained = {}
-        for name, rotary in rotaries.items():
-            with probing(name):
-                if rotary.state_dict():
-                    raise ValueError("its frequencies are weights, which may change")
-                trained[rotary] = copies.as_trained(rotary)
-        with probing(f"a dry run of {type(owner).__name__} without cosine and sine tables failed"):
-            trace = dry_run.trace(owner, trained)
-        for name, rotary in rotaries.items():
-            uses = {kind: use for kind, use in trace.uses[rotary].items() if use.calls}
-            if uses:
-                with probing(name):
-                    found = {
-                        kind: probe.convention(trained[rotary], kind, use)
-                        for kind, use in uses.items()
-                    }
-                    (tables,) = {use.tables for use in uses.values()}
-                result.append(swap.Change(name, rotary, RotaryRole, RotaryState(found, tables)))
-        for cls, functions in trace.callers.items():
-            if issubclass(cls, PreTrainedModel):
-                raise ValueError(f"{cls.__name__} rotates outside its layers")
-            callers.setdefault(cls, set()).update(functions)
-    # By class, to include layers that a run on text alone does not reach.
-    return result + [
-        swap.Change(name, module, AttentionRole, key=tuple(sorted(callers[type(module)])))
-        for name, module in model.named_modules()
-        if type(module) in callers
-    ]
+from pe_kernels.hf import copies, probe, search, swap
+from pe_kernels.hf.dry_run import BATCH, LENGTH, Use
+from pe_kernels.hf.rotary import RotaryRole, RotaryState
 
 
-def _text_models(model: nn.Module) -> dict[nn.Module, dict[str, nn.Module]]:
-    """Rotary modules not yet patched, by the innermost model around them, if that reads tokens."""
-    from transformers import PreTrainedModel
+def rotaries_in(owner: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """There are none unless it reads tokens."""
+    if not {"input_ids", "inputs_embeds"} & {*inspect.signature(type(owner).forward).parameters}:
+        return {}
+    return {
+        name: module
+        for name, module in modules.items()
+        if any(each.endswith("inv_freq") for each in (*module._buffers, *module._parameters))
+    }
 
-    found: dict[nn.Module, dict[str, nn.Module]] = {}
-    for name, module in model.named_modules():
-        held = (*module._buffers, *module._parameters)
-        if swap.is_patched(module) or not any(each.endswith("inv_freq") for each in held):
-            continue
-        path = name.split(".")
-        around = (model.get_submodule(".".join(path[:n])) for n in reversed(range(len(path))))
-        owner = next((each for each in around if isinstance(each, PreTrainedModel)), None)
-        if owner is not None:
-            accepted = inspect.signature(type(owner).forward).parameters
-            if "input_ids" in accepted or "inputs_embeds" in accepted:
-                found.setdefault(owner, {})[name] = module
-    return found
+
+def changes(
+    model: nn.Module, owner: nn.Module, rotaries: dict[str, nn.Module]
+) -> list[swap.Change]:
+    trained = copies.all_as_trained(rotaries)
+
+    def measure(rotary: nn.Module, uses: dict[str | None, Use]) -> tuple[Any, RotaryState]:
+        found = {kind: probe.convention(trained[rotary], kind, use) for kind, use in uses.items()}
+        (tables,) = {use.tables for use in uses.values()}
+        return RotaryRole, RotaryState(found, tables)
+
+    readers = {each: functools.partial(_read, copies.bare(trained[each])) for each in trained}
+    return search.changes(model, owner, functools.partial(_inputs, owner), readers, measure)
+
+
+def _inputs(model: Any) -> dict[str, Any]:
+    accepted = inspect.signature(type(model).forward).parameters
+    names = ["input_ids" if "input_ids" in accepted else "inputs_embeds"]
+    if "encoder_hidden_states" in accepted and type(model).__name__.endswith("Decoder"):
+        names.append("encoder_hidden_states")
+    return {
+        name: torch.ones(BATCH, LENGTH, dtype=torch.int64)
+        if name == "input_ids"
+        else torch.zeros(BATCH, LENGTH, model.config.hidden_size, dtype=torch.float32)
+        for name in names
+    }
+
+
+def _read(rotary: nn.Module, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
+    tables = rotary(x, position_ids, *([] if layer_type is None else [layer_type]))
+    tokens = position_ids.shape[-2:]
+    is_by_token = all(each.shape[:-1] == tokens for each in copies.as_tuple(tables))
+    return tables, layer_type, position_ids, [torch.zeros(tokens)], 1 if is_by_token else None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pe_kernels.hf import copies
 from pe_kernels.hf.dry_run import BATCH, LENGTH, Call, Use
-from pe_kernels.hf.rotary import Convention, Positions
+from pe_kernels.hf.rotary import Convention, positions_of
 from pe_kernels.hf.schedules import Fixed, Growing, Pairs, Rotation, Schedule, Switched, signed
 
 _SHORTEST, _LONGEST = 2, 2**24 + 1
@@ -30,7 +30,7 @@ def convention(rotary: nn.Module, layer_type: str | None, use: Use) -> Conventio
     calls = list(use.calls.values())
     seq_dims = {call.form: probe.seq_dim(call) for call in calls}
     schedule, lengths = probe.schedule(calls[0], seq_dims[calls[0].form])
-    result = Convention(schedule, probe.axes, seq_dims)
+    result = Convention(schedule, probe.axes, seq_dims, use.token_dim)
     for call in calls:
         for training in (False, True):
             probe.check(result, call, lengths, training)
@@ -64,13 +64,9 @@ class _Probe:
             return False
 
     def _run(self, rotary: nn.Module, call: Call, tensors: list[Tensor], positions: Tensor) -> Any:
-        """``positions`` is ``(axes or 1, B, S)``. The tensors are copied, in case it writes."""
+        """``positions`` is ``(axes or 1, B, S)``."""
         tables = self.tables(rotary, positions if self.axes else positions[0])
-        results = call.run([x.clone() for x in tensors], tables)
-        results = (results,) if isinstance(results, Tensor) else results
-        if [getattr(y, "shape", None) for y in results] != [x.shape for x in tensors]:
-            raise ValueError(f"{call.name} does not return one tensor like each that it is given")
-        return results
+        return call.rotated(tensors, tables)
 
     def seq_dim(self, call: Call) -> int:
         """The dim that may grow with the positions. Heads may have the same size by chance."""
@@ -139,7 +135,9 @@ class _Probe:
             tensors = self._noise(call, seq_dim, count + 1)
             expected = self._run(stock, call, tensors, positions)
             given = positions if self.axes else positions[0]
-            actual = Positions(convention, ours, given, self.layer_type).apply(call.form, tensors)
+            actual = positions_of(convention, ours, given, self.layer_type).apply(
+                call.form, tensors
+            )
             for y, z in zip(expected, [actual] if len(tensors) == 1 else actual, strict=True):
                 error = (y - z).narrow(seq_dim, 0, count).abs().max() / y.abs().max()
                 if not error <= _TOLERANCE:

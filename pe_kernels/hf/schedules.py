@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from pe_kernels.encodings import Rotary
+from pe_kernels.hf import norms
+from pe_kernels.hf.standins import real
 
-# (tensors, positions, seq_dim) -> the tensors, rotated
-RotateFn = Callable[[Sequence[Tensor], Tensor, int], tuple[Tensor, ...]]
+# (tensors, positions, seq_dim) -> the tensors, rotated. Some may still wait for their norm.
+RotateFn = Callable[[Sequence[Any], Tensor, int], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -52,18 +54,15 @@ class Rotation:
         return (self.encoding._text, self.pairs.unzip) == (other.encoding._text, other.pairs.unzip)
 
     def __call__(
-        self, tensors: Sequence[Tensor], positions: Tensor, seq_dim: int
+        self, tensors: Sequence[Any], positions: Tensor, seq_dim: int
     ) -> tuple[Tensor, ...]:
-        if self.num_axes is not None:
+        if self.num_axes is not None and self.num_axes != positions.shape[-1]:
             positions = positions[..., : self.num_axes]
         if self.pairs.unzip:
-            tensors = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in tensors]
-        rotate = self.encoding.forward
-        if len(tensors) == 2:
-            q, k = tensors
-            if q.dtype == k.dtype and q.shape[-1] == k.shape[-1] and q.dim() == k.dim():
-                return rotate(q, k, positions=positions, seq_dim=seq_dim)
-        return tuple(rotate(x, positions=positions, seq_dim=seq_dim) for x in tensors)
+            tensors = [
+                real(x).unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in tensors
+            ]
+        return norms.rotate(self.encoding, tensors, positions, seq_dim)
 
 
 Turn = Rotation  # its name in the pickles of 0.1.0
@@ -74,6 +73,10 @@ class Fixed:
     """The same rotation at every length."""
 
     rotation: Rotation
+
+    @property
+    def pairs(self) -> Pairs:
+        return self.rotation.pairs
 
     def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         return self.rotation
@@ -90,6 +93,10 @@ class Switched:
     long: Rotation
     length: int
 
+    @property
+    def pairs(self) -> Pairs:
+        return self.short.pairs
+
     def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         is_long = positions.max() + 1 > self.length
         if torch.compiler.is_compiling() or (
@@ -99,7 +106,7 @@ class Switched:
         return self.long if is_long else self.short
 
     def _either(
-        self, is_long: Tensor, tensors: Sequence[Tensor], positions: Tensor, seq_dim: int
+        self, is_long: Tensor, tensors: Sequence[Any], positions: Tensor, seq_dim: int
     ) -> tuple[Tensor, ...]:
         """A graph cannot read the length, so it computes both."""
         long, short = (
@@ -118,6 +125,10 @@ class Growing:
 
     short: Rotation
     latest: tuple[int, Rotation] | None = None
+
+    @property
+    def pairs(self) -> Pairs:
+        return self.short.pairs
 
     def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         if torch.compiler.is_compiling():

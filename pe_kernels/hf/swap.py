@@ -6,8 +6,9 @@ The object stays, with its weights, buffers and hooks, so checkpoints, optimizer
 Pickles name ``blank``, the roles and the classes of their state: these must stay importable.
 """
 
+import functools
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
@@ -18,6 +19,8 @@ class Role:
 
     _stock: ClassVar[type[nn.Module]]
     _role: ClassVar[type["Role"]]
+    _key: ClassVar[Any]
+    _probed: ClassVar[tuple[Callable[..., Any]]]  # the stock class's forward, at that time
     _pe: Any
 
     @classmethod
@@ -31,10 +34,17 @@ class Role:
     def _leave(self) -> None:
         """Runs before the module is restored."""
 
+    def _is_outdated(self) -> bool:
+        """Whether the code that was probed has since been replaced."""
+        return self._stock.forward is not self._probed[0]
+
+    def _key_for_a_copy(self) -> Any:
+        return self._key
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class made at run time has no name to import, so it is made again on loading.
         this: Any = self
-        return blank, (self._role, self._stock, this._key), this.__getstate__()
+        return blank, (self._role, self._stock, self._key_for_a_copy()), this.__getstate__()
 
 
 class Change(NamedTuple):
@@ -51,15 +61,39 @@ _classes: dict[object, type[nn.Module]] = {}
 
 
 def derive(
-    role: type[Role], stock: type[nn.Module], bases: tuple[type, ...], key: Any, **members: Any
+    role: type[Role],
+    stock: type[nn.Module],
+    bases: tuple[type, ...],
+    key: Any,
+    version: Hashable = None,
+    members: Callable[[], dict[str, Any]] = dict,
 ) -> type[nn.Module]:
-    """One class for all modules that are patched alike, so that they share compiled code."""
-    identity = (role, stock, key, *members.items())
+    """One class for all modules that are patched alike, so that they share compiled code.
+
+    ``version`` tells apart the states of whatever else ``members`` depends on.
+    """
+    identity = (role, stock, key, stock.forward, version)
     if identity not in _classes:
-        members |= {"_role": role, "_stock": stock, "_key": key, "__module__": role.__module__}
+        own = {"_role": role, "_stock": stock, "_key": key, "_probed": (stock.forward,)}
+        own |= {"__module__": role.__module__, "__init__": _builds_stock(stock)}
         # The name is kept because transformers and FSDP choose modules by it.
-        _classes[identity] = type(stock.__name__, bases, members)
+        _classes[identity] = type(stock.__name__, bases, own | members())
     return _classes[identity]
+
+
+def _builds_stock(stock: type[nn.Module]) -> Callable[..., None]:
+    """``type(module)(config)`` makes a new module, which nothing has probed."""
+
+    @functools.wraps(stock.__init__)
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        object.__setattr__(self, "__class__", stock)
+        stock.__init__(self, *args, **kwargs)
+
+    return init
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    return module._stock if isinstance(module, Role) else type(module)
 
 
 def blank(role: type[Role], stock: type[nn.Module], key: Any) -> nn.Module:
@@ -77,13 +111,18 @@ def is_outermost(module: nn.Module) -> bool:
 
 def check(change: Change) -> None:
     """Raise if ``install`` would fail or have no effect."""
-    if "forward" in vars(change.module) and not _bound_forwards(change.module):
+    module = change.module
+    if "forward" in vars(module) and not _bound_forwards(module):
         raise ValueError(f"{change.name} has a forward of its own, which would hide the patch")
-    change.role._subclass(type(change.module), change.key)
+    if is_patched(module) and not is_outermost(module):
+        raise ValueError(f"{change.name} became a {type(module).__name__} after it was patched")
+    change.role._subclass(stock_class(module), change.key)
 
 
 def install(change: Change) -> None:
     module: Any = change.module
+    if is_patched(module):
+        remove(module)
     _set_class(module, change.role._subclass(type(module), change.key))
     vars(module)["_pe"] = change.state
     module._enter()
@@ -95,13 +134,25 @@ def remove(module: Any) -> None:
     _set_class(module, module._stock)
 
 
-def _bound_forwards(module: nn.Module) -> list[str]:
-    """Where accelerate's hooks keep the class's forward, bound before the class changes."""
+def diffusers_hooks(module: nn.Module) -> Any:
+    """Their registry, if it has any."""
+    return vars(module).get("_diffusers_hook")
+
+
+def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the hooks of accelerate and diffusers keep the class's forward, already bound."""
     bound = types.MethodType(type(module).forward, module)
-    return [name for name in ("forward", "_old_forward") if vars(module).get(name) == bound]
+    holders = [module, *getattr(diffusers_hooks(module), "_fn_refs", ())]
+    return [
+        (vars(holder), name)
+        for holder in holders
+        for name in ("forward", "_old_forward", "original_forward")
+        if vars(holder).get(name) == bound
+    ]
 
 
 def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    names = _bound_forwards(module)
+    places = _bound_forwards(module)
     module.__class__ = cls
-    vars(module).update(dict.fromkeys(names, types.MethodType(cls.forward, module)))
+    for holder, name in places:
+        holder[name] = types.MethodType(cls.forward, module)

@@ -2,20 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pe_kernels import hf
 from tests.hf import tiny
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 def scattered(family):
@@ -31,9 +20,9 @@ def test_matches_stock(family):
     with pytest.raises(AssertionError):
         tiny.assert_same(moved, plain)  # or the comparisons below would prove nothing
 
-    with Ops() as ops:
+    with tiny.Ops() as ops:
         tiny.assert_same(tiny.output(patched), plain)
-    assert "encode" in ops.names
+    assert ("norm_rotate" if family in tiny.FUSED else "encode") in ops.names
     assert not {"cos", "sin", "polar"} & set(ops.names)
     tiny.assert_same(tiny.output(patched, position_ids=positions), moved)
     if stock.can_generate():
@@ -41,7 +30,7 @@ def test_matches_stock(family):
         tiny.assert_same(tiny.generate(patched, **inputs), tiny.generate(stock, **inputs))
 
 
-@pytest.mark.parametrize("family", ["llama", "glm", "qwen2_vl_text"])
+@pytest.mark.parametrize("family", ["llama", "glm", "qwen2_vl_text", "qwen3", "olmo2"])
 def test_forward_and_gradients_on_each_backend(family, device):
     stock = tiny.decoder(family, num_hidden_layers=1).to(device)
     patched, positions = tiny.patched_copy(stock), scattered(family).to(device)
@@ -79,7 +68,8 @@ def test_encoder_and_decoder_that_both_rotate():
     )
 
 
-def test_vision_language_model_keeps_its_vision_tower():
+@pytest.mark.parametrize("tower_is_known", [True, False])
+def test_vision_language_model(tower_is_known):
     config = tiny.transformers.Qwen2VLConfig(
         text_config=tiny.config("qwen2_vl_text").to_dict(),
         vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2},
@@ -94,8 +84,21 @@ def test_vision_language_model_keeps_its_vision_tower():
         "pixel_values": torch.randn(24, 3 * 2 * 14 * 14),
         "image_grid_thw": torch.tensor([[1, 4, 6]]),
     }
+    if not tower_is_known:
+        rotary = stock.model.visual.rotary_emb
+        rotary.recomposition_frequencies = lambda x: x.flatten(1).repeat_interleave(2, -1)
     expected = tiny.generate(stock, **inputs)
-    names = hf.patch(stock)
-    assert names
-    assert all(name.startswith("model.language_model.") for name in names)
+    parts = {name.split(".")[1] for name in hf.patch(stock)}
+    assert parts == ({"visual", "language_model"} if tower_is_known else {"language_model"})
     tiny.assert_same(tiny.generate(stock, **inputs), expected)
+
+
+def test_gemma4_cuts_its_tables_for_the_layers_that_share_keys():
+    types = ["sliding_attention", "full_attention"] * 2
+    stock = tiny.decoder(
+        "gemma4_text", num_hidden_layers=4, layer_types=types, num_kv_shared_layers=2
+    )
+    patched, inputs = tiny.patched_copy(stock), tiny.left_padded()
+    tiny.assert_same(tiny.generate(patched, **inputs), tiny.generate(stock, **inputs))
+    assert "cos" not in tiny.ops(patched, input_ids=tiny.ids(), logits_to_keep=1)
+    tiny.assert_same_training(patched, stock)

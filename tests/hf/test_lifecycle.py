@@ -13,7 +13,7 @@ import torch
 from pe_kernels import hf
 from tests.hf import tiny
 
-FAMILIES = ["llama", "marian", "m2m_100", "whisper"]
+FAMILIES = ["llama", "qwen3", "marian", "m2m_100", "whisper"]
 
 
 def build(family):
@@ -152,7 +152,10 @@ def test_compiles_whole_beside_a_stock_model():
     assert torch.equal(run(compiled, inputs), run(stock, inputs))
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen2_vl_text", "marian", "m2m_100", "whisper"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma3_text", "olmo2", "gemma4_text", "qwen2_vl_text", "marian", "m2m_100", "whisper"],
+)
 def test_compiles_whole(family):
     model, inputs = build(family)
     if model.config.is_encoder_decoder:
@@ -164,8 +167,9 @@ def test_compiles_whole(family):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_training_with_checkpointing(backend):
-    stock = tiny.decoder(num_hidden_layers=1).train()
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_compiled_training_with_checkpointing(family, backend):
+    stock = tiny.decoder(family, num_hidden_layers=1).train()
     patched = tiny.patched_copy(stock)
     patched.gradient_checkpointing_enable()
     torch.compiler.reset()

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pe_kernels import hf
 
@@ -32,6 +33,7 @@ _LATENT = {
     **{"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 2},
     **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8},
 }
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
 _TWO_TYPES = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
 
 DECODERS = {
@@ -53,7 +55,15 @@ DECODERS = {
     "deepseek_v2": _LATENT,  # one complex table
     "deepseek_v3": _LATENT,  # reads neighbours, writes halves
     "gemma4_text": _TWO_TYPES | {"global_head_dim": 32, "vocab_size_per_layer_input": 64},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 16},
+    "olmo2": {},  # norms across heads
+    "exaone4": _TWO_TYPES,  # one layer norms without rotating
+    "glm4_moe": {"use_qk_norm": True, "first_k_dense_replace": 2},  # norms all, and turns half
+    "olmoe": _EXPERTS,
 }
+# In how many of their two layers the norm is fused.
+FUSED = dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_vl_text", "gemma3_text", "gemma4_text"], 2)
+FUSED |= {"olmo2": 2, "olmoe": 2, "glm4_moe": 2, "exaone4": 1}
 
 
 def config(family, **options):
@@ -63,7 +73,15 @@ def config(family, **options):
 
 def decoder(family="llama", **options):
     auto = transformers.AutoModel if "_vl_" in family else transformers.AutoModelForCausalLM
-    return auto.from_config(config(family, **options)).eval()
+    return with_random_norms(auto.from_config(config(family, **options)).eval())
+
+
+@torch.no_grad()
+def with_random_norms(model):
+    for name, weight in model.named_parameters():
+        if "norm" in name and weight.dim() == 1 and not weight.is_meta:
+            weight.add_(torch.rand_like(weight) - 0.5)
+    return model
 
 
 def seq2seq(family, **options):
@@ -130,3 +148,35 @@ def assert_refused(model, match):
     with pytest.raises(ValueError, match=match):
         hf.patch(model)
     assert snapshot(model) == before
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def ops(model, **inputs):
+    with Ops() as watched:
+        model(**inputs or {"input_ids": ids()})
+    return watched.names
+
+
+def assert_same_training(patched, stock, **inputs):
+    """The output, and the gradient of every weight."""
+    results = []
+    for model in (patched, stock):
+        torch.manual_seed(1)
+        y = model(**inputs or {"input_ids": ids()})[0]
+        weights = [each for each in model.parameters() if each.requires_grad]
+        results.append([y, *torch.autograd.grad(y.sin().sum(), weights, materialize_grads=True)])
+    largest = max(float(each.detach().abs().max()) for each in results[1])
+    for actual, expected in zip(*results, strict=True):
+        if expected.abs().max() > 1e-5 * largest:
+            assert_same(actual, expected)
+        else:  # it is zero but for rounding, as that of a key's bias is
+            assert actual.abs().max() < 2e-5 * largest

@@ -1,0 +1,246 @@
+"""Patched image and video models compute what their stock models do."""
+
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+
+from pe_kernels import hf
+from tests.hf import tiny, tiny_vision
+from tests.hf.tiny_vision import FAMILIES, build, dinov3, flux, output, qwen_image, wan
+from tests.support import processes
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+diffusers = tiny_vision.diffusers
+flux_file = pytest.importorskip("diffusers.models.transformers.transformer_flux")
+
+
+def both(family):
+    stock, inputs = build(family)
+    return tiny.patched_copy(stock), stock, inputs
+
+
+@every_family
+@pytest.mark.parametrize("training", [False, True])
+def test_outputs_and_gradients(family, training):
+    patched, stock, inputs = both(family)
+    tiny.assert_same_training(patched.train(training), stock.train(training), **inputs)
+    names = tiny.ops(patched, **inputs)
+    assert (names.count("norm_rotate"), names.count("encode")) == FAMILIES[family]
+    tiny.assert_same(output(patched.eval(), inputs), output(stock.eval(), inputs))
+
+
+@every_family
+def test_the_comparison_would_show_a_wrong_angle(family, monkeypatch):
+    patched, stock, inputs = both(family)
+    rotate = hf.norms.rotate
+    monkeypatch.setattr(hf.norms, "rotate", lambda e, x, at, dim: rotate(e, x, at * 1.05, dim))
+    with pytest.raises(AssertionError):
+        tiny.assert_same(output(patched, inputs), output(stock, inputs))
+
+
+@pytest.mark.parametrize("family", [flux, wan, dinov3])
+def test_on_each_backend(family, device):
+    patched, stock, inputs = both(family)
+    inputs = {name: x.to(device) for name, x in inputs.items()}
+    tiny.assert_same_training(patched.to(device), stock.to(device), **inputs)
+    tiny.assert_same(output(patched, inputs), output(stock, inputs))
+
+
+@every_family
+def test_unpatch_is_exact_and_no_global_changes(family):
+    model, inputs = build(family)
+    expected, before = output(model, inputs), tiny.snapshot(model)
+    scopes = [sys.modules[type(model).__module__], *{type(each) for each in model.modules()}]
+    copy.deepcopy(model)  # which leaves a cache on each class
+    values, keys = [dict(vars(each)) for each in scopes], list(model.state_dict())
+    names = hf.patch(model)
+    assert hf.patch(model) == []
+    assert list(model.state_dict()) == keys
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(output(each, inputs), output(model, inputs))
+    assert [dict(vars(each)) for each in scopes] == values
+    assert hf.unpatch(model) == names
+    assert tiny.snapshot(model) == before
+    assert torch.equal(output(model, inputs), expected)
+
+
+@every_family
+def test_compiles_with_no_new_break(family):
+    def graphs(model):
+        found = []
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend=lambda graph, _: found.append(graph.code) or graph)
+        return output(compiled, inputs), found
+
+    patched, stock, inputs = both(family)
+    (actual, ours), (expected, theirs) = graphs(patched), graphs(stock)
+    tiny.assert_same(actual, expected)
+    assert len(ours) <= len(theirs)
+    assert ("norm_rotate" if FAMILIES[family][0] else "encode") in "".join(ours)
+
+
+@pytest.mark.parametrize("family", [flux, wan])
+def test_compiled_blocks_with_checkpointing(family):
+    patched, stock, inputs = both(family)
+    patched.enable_gradient_checkpointing()
+    torch.compiler.reset()
+    patched.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    tiny.assert_same_training(patched, stock, **inputs)
+
+
+@every_family
+def test_a_cast_before_patching_does_not_round_frequencies(family):
+    stock, inputs = build(family)
+    rounded = copy.deepcopy(stock).bfloat16().float()
+    stock.load_state_dict(rounded.state_dict())
+    hf.patch(rounded)
+    tiny.assert_same(output(rounded, inputs), output(stock, inputs))
+
+
+@every_family
+def test_patched_on_the_meta_device(family):
+    with torch.device("meta"):
+        model, _ = family()
+    if family is qwen_image:  # its tables are neither buffers nor weights, so no load restores them
+        return tiny.assert_refused(model, "pos_freqs is on the meta device")
+    stock, inputs = build(family)
+    hf.patch(model)
+    model.to_empty(device="cpu").eval().load_state_dict(stock.state_dict())
+    return tiny.assert_same(output(model, inputs), output(stock, inputs))
+
+
+@pytest.mark.parametrize("family", [flux, wan])
+def test_bfloat16_is_as_close_to_float32_as_stock(family):
+    patched, stock, inputs = both(family)
+    exact = output(stock, inputs)
+    inputs = {name: x.bfloat16() if "time" not in name else x for name, x in inputs.items()}
+    ours, theirs = ((output(m.bfloat16(), inputs) - exact).norm() for m in (patched, stock))
+    assert ours < 1.5 * theirs
+
+
+def lora(model):
+    peft = pytest.importorskip("peft")
+    model.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_k"], init_lora_weights=False))
+
+
+def offload(kind):
+    options = {"offload_type": kind, "num_blocks_per_group": 1}
+    return lambda model: model.enable_group_offload(torch.device("cpu"), **options)
+
+
+def hook_everything(model):
+    for module in list(model.modules()):
+        registry = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(module)
+        registry.register_hook(diffusers.hooks.ModelHook(), "idle")
+
+
+TOOLS = {
+    "lora": lora,
+    "fused projections": lambda model: model.fuse_qkv_projections(),
+    "block offloading": offload("block_level"),
+    "leaf offloading": offload("leaf_level"),
+    "accelerate": lambda model: pytest.importorskip("accelerate").cpu_offload(model, "cpu"),
+    "hooks": hook_everything,
+}
+
+
+@pytest.mark.parametrize("family", [flux, wan])
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("is_later", [False, True])
+def test_tools(family, tool, is_later):
+    stock, inputs = build(family)
+    patched = tiny.patched_copy(stock) if is_later else copy.deepcopy(stock)
+    for model in (patched, stock):
+        torch.manual_seed(0)
+        TOOLS[tool](model)
+    assert bool(hf.patch(patched)) != is_later
+    tiny.assert_same(output(patched, inputs), output(stock, inputs))
+    assert {"norm_rotate", "encode"} & {*tiny.ops(patched, **inputs)}
+    hf.unpatch(patched)
+    assert torch.equal(output(patched, inputs), output(stock, inputs))
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_the_attention_backend_is_the_users(is_later):
+    model, inputs = build(flux)
+    if is_later:
+        hf.patch(model)
+    for processor in model.attn_processors.values():
+        processor._attention_backend = "_native_math"
+    hf.patch(model)
+    names = tiny.ops(model, **inputs)
+    assert "norm_rotate" in names
+    assert not any("flash" in name for name in names)
+
+
+class Halved(flux_file.FluxAttnProcessor):
+    def __call__(self, attn, x, text=None, attention_mask=None, image_rotary_emb=None):
+        tables = [each / 2 for each in image_rotary_emb]
+        return super().__call__(attn, x, text, attention_mask, tables)
+
+
+def test_a_processor_that_cannot_be_proven_is_refused_or_left_alone():
+    patched, stock, inputs = both(flux)
+    for model in (patched, stock):
+        model.transformer_blocks[0].attn.set_processor(Halved())
+    with pytest.warns(UserWarning, match="processor of a patched FluxAttention has changed"):
+        tiny.assert_same(output(patched, inputs), output(stock, inputs))
+    tiny.assert_refused(stock, "outside a rotation function")
+
+
+def test_a_new_processor_of_the_proven_class_is_fused():
+    patched, _, inputs = both(flux)
+    patched.set_attn_processor(flux_file.FluxAttnProcessor())
+    assert tiny.ops(patched, **inputs).count("norm_rotate") == FAMILIES[flux][0]
+
+
+def test_context_parallelism_gets_tensors_or_is_refused():
+    class Cut(diffusers.hooks.ModelHook):
+        def post_forward(self, module, tables):
+            assert all(isinstance(each, torch.Tensor) for each in tables)
+            return tuple(each.flip(1) for each in tables)
+
+    patched, stock, inputs = both(wan)
+    for model in (patched, stock):
+        registry = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(model.rope)
+        name = diffusers.hooks.context_parallel._CONTEXT_PARALLEL_INPUT_HOOK_TEMPLATE
+        registry.register_hook(Cut(), name.format("rope"))
+    with pytest.warns(UserWarning, match="context parallelism"):
+        assert torch.equal(output(patched, inputs), output(stock, inputs))
+    tiny.assert_refused(stock, "context parallelism cuts the tables of rope")
+
+
+@pytest.mark.parametrize("warp", [lambda ids: ids.clamp(max=999), torch.floor, torch.abs])
+def test_warped_positions_are_refused(warp):
+    class Warped(flux_file.FluxPosEmbed):
+        def forward(self, ids):
+            return super().forward(warp(ids))
+
+    model, _ = build(flux)
+    model.pos_embed = Warped(10000, model.pos_embed.axes_dim)
+    tiny.assert_refused(model, "differs from the nearest rotation")
+
+
+def test_dinov3s_tables_hold_the_positions_that_were_drawn():
+    patched, stock, inputs = both(dinov3)
+    results = []
+    for model in (patched, stock):
+        torch.manual_seed(0)
+        results.append(model.train().rotary_emb(**inputs)[1] * torch.rand(()))
+    torch.testing.assert_close(*results)
+
+
+def test_diffusers_alone_is_enough():
+    processes.script(
+        """
+        import sys
+        sys.modules["transformers"] = sys.modules["peft"] = None
+        import diffusers
+        from pe_kernels import hf
+        sizes = {"num_attention_heads": 1, "num_layers": 1, "ffn_dim": 8}
+        assert hf.patch(diffusers.WanTransformer3DModel(**sizes))
+        """
+    )
