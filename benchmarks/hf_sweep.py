@@ -41,15 +41,31 @@ SMALL = {
 }
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_ssm": 128, "mamba_chunk_size": 8}
 
+_MIXED = ["linear_attention", "full_attention"] * 2
+# What the default config of these lacks, or holds for its full size.
+OWN: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"layer_types": _MIXED},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "codegen": {"rotary_dim": 8},
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gptj": {"rotary_dim": 8},
+    "granitemoehybrid": {"layer_types": _MIXED, "position_embedding_type": "rope"},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
+}
 
-def shrunk(kind: type, sizes: dict[str, Any]) -> Any:
+
+def shrunk(kind: Any, sizes: dict[str, Any]) -> Any:
     """The default config of a class, with whichever of ``sizes`` it has."""
     default = kind()
     options = {name: value for name, value in sizes.items() if name in default.to_dict()}
     for name in kind.sub_configs:
         if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
             options[name] = shrunk(type(part), sizes).to_dict()
-    return kind(**options)
+    return kind(**options | OWN.get(kind.model_type, {}))
 
 
 def logits(model: nn.Module) -> Tensor:

@@ -1,5 +1,6 @@
 """CPU copies of a model's modules, for probing. Running one cannot change the model."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 from pe_kernels.core import checks
 from pe_kernels.hf import libraries, swap
 from pe_kernels.hf.refusal import probing
+from pe_kernels.hf.standins import StandIn
 
 _HALVES = (torch.bfloat16, torch.float16)
 _ATTACHED = ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_compiled_call_impl", "_pe")
+_LARGE = 2**20  # elements, which a state-space layer reaches by padding to its chunk
 _PRODUCTS = (nn.functional.linear, torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -76,7 +79,7 @@ def weightless(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 
 class SkipProducts(TorchFunctionMode):
-    """Gives zeros for a matrix product without computing it."""
+    """Gives zeros for a matrix product, or for work on a large tensor, without computing it."""
 
     def __torch_function__(
         self,
@@ -85,10 +88,20 @@ class SkipProducts(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func in _PRODUCTS and not kwargs:
-            shaped = func(*(x if x is None else x.to("meta") for x in args))
-            return torch.zeros(shaped.shape, dtype=shaped.dtype)
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        is_large = any(isinstance(x, Tensor) and x.numel() > _LARGE for x in args)
+        if (func in _PRODUCTS or is_large) and not any(isinstance(x, StandIn) for x in args):
+            with contextlib.suppress(RuntimeError, NotImplementedError):  # it needs the values
+                shaped = func(*(_meta(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+                if isinstance(shaped, Tensor) and shaped.is_meta:
+                    if shaped.numel() > _LARGE:
+                        return torch.zeros((), dtype=shaped.dtype).expand(shaped.shape)
+                    return torch.zeros(shaped.shape, dtype=shaped.dtype)
+        return func(*args, **kwargs)
+
+
+def _meta(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def all_as_trained(rotaries: dict[str, nn.Module]) -> dict[nn.Module, nn.Module]:

@@ -157,6 +157,16 @@ def test_a_large_model_on_the_meta_device():
     assert len(hf.patch(model)) == 3
 
 
+def test_a_large_state_space_layer_is_not_computed():
+    with torch.device("meta"):
+        config = tiny.transformers.FalconH1Config(num_hidden_layers=1)
+        model = tiny.transformers.FalconH1Model(config)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert hf.patch(model)
+    large = {event.name for event in profile.events() if event.self_cpu_memory_usage > 2**24}
+    assert not large & {"aten::cumsum", "aten::bmm", "aten::exp"}
+
+
 def test_patched_on_the_meta_device_and_loaded_later():
     stock = tiny.decoder()
     with torch.device("meta"):
