@@ -6,18 +6,22 @@ from typing import Any
 from torch import nn
 
 _OLDEST_TRANSFORMERS = 5
-_MODELS = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "diffusers.models.modeling_utils": "ModelMixin",
-}
 
 
 def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_of_transformers(module: nn.Module) -> bool:
+    return _is(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_of_diffusers(module: nn.Module) -> bool:
+    return _is(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
 def is_model(module: nn.Module) -> bool:
-    return any(_is(module, *each) for each in _MODELS.items())
+    return is_of_transformers(module) or is_of_diffusers(module)
 
 
 def is_transformers_config(value: object) -> bool:
@@ -25,7 +29,7 @@ def is_transformers_config(value: object) -> bool:
 
 
 def check_versions(model: nn.Module) -> None:
-    if any(_is(each, *next(iter(_MODELS.items()))) for each in model.modules()):
+    if any(map(is_of_transformers, model.modules())):
         library: Any = sys.modules["transformers"]
         if int(library.__version__.split(".")[0]) < _OLDEST_TRANSFORMERS:
             raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.hf import copies, grid_probe, grids, search, swap
+from pe_kernels.hf import copies, grid_probe, grids, libraries, search, swap
 from pe_kernels.hf.dry_run import BATCH, LENGTH, Use
 from pe_kernels.hf.grids import Grid, GridRole
 
@@ -21,6 +21,10 @@ def _grid_of(module: nn.Module) -> Grid | None:
 
 
 def rotaries_in(owner: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """There are none unless it reads images."""
+    accepted = inspect.signature(type(owner).forward).parameters
+    if not libraries.is_of_diffusers(owner) and not {"pixel_values", "grid_thw"} & {*accepted}:
+        return {}
     return {name: module for name, module in modules.items() if _grid_of(module)}
 
 
@@ -70,8 +74,6 @@ def _inputs(model: Any) -> dict[str, Any]:
             next(iter(list(accepted)[1:])): _zeros(sizes[0] * sizes[1] * sizes[2], patch),
             "grid_thw": torch.tensor([sizes]),
         }
-    if not hasattr(config, "get"):
-        raise ValueError(f"its inputs are of no known kind: {', '.join(list(accepted)[1:])}")
     tokens, axes = _FRAMES * _ROWS * _COLUMNS, len(config.get("axes_dims_rope", ()))
     text = config.get("joint_attention_dim") or config.get("text_dim") or 0
     has_guidance = config.get("guidance_embeds")
