@@ -62,12 +62,10 @@ class StockTables:
 
     def __init__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.forward, self.args, self.kwargs = forward, args, kwargs
-        self.tables: Any = None
 
     def get(self, index: int) -> Tensor:
-        if self.tables is None:
-            self.tables = self.forward(*self.args, **self.kwargs)
-        return self.tables if isinstance(self.tables, Tensor) else self.tables[index]
+        tables = self.forward(*self.args, **self.kwargs)
+        return tables if isinstance(tables, Tensor) else tables[index]
 
 
 class Angles(StandIn):
@@ -92,15 +90,23 @@ class Angles(StandIn):
         self.edits: int | None = None
 
     def real(self) -> Tensor:
-        if self.table is None:
-            parents = [each.real() for each in self.parents]
-            if torch.compiler.is_compiling():
-                self.table = self.make(*parents)
-            else:
-                with torch.inference_mode(False):  # or its edits would not be counted
-                    self.table = self.make(*parents)
-                self.edits = private.edit_count(self.table)
+        """It remembers nothing, which a compiled checkpoint would refuse as a side effect."""
+        return self._made([each.real() for each in self.parents])
+
+    def used_for(self, purpose: str) -> Tensor:
+        parents = [each.used_for(purpose) for each in self.parents]
+        if torch.compiler.is_compiling():
+            self.table = self._made(parents)
+        else:
+            with torch.inference_mode(False):  # or its edits would not be counted
+                is_new, self.table = self.table is None, self._made(parents)
+            self.edits = private.edit_count(self.table) if is_new else self.edits
         return self.table
+
+    def _made(self, parents: list[Tensor]) -> Tensor:
+        """Made each time, because selective checkpointing counts on the same ops in each run."""
+        table = self.make(*parents)
+        return table if self.table is None else self.table
 
     def may_be_edited(self) -> bool:
         """Whether foreign code may have written to the real table, which then has the last word."""

@@ -65,7 +65,6 @@ def rewritten(
 class AttentionRole(swap.Role):
     """A module that runs a copy of its code, for as long as that code is what was probed."""
 
-    _bindings: ClassVar[tuple[rebind.Binding, ...]]
     _key: ClassVar[Rewrite]
     _pe: dict[str, Norm] | None  # the norms that wait for the rotation
 
@@ -77,14 +76,10 @@ class AttentionRole(swap.Role):
         bindings = rebind.bindings(code, key.functions)
         if key.processor is not None:
             bindings += rebind.bindings(stock.forward, ())
-        version = (code, *(id(value) for _, _, value in bindings))
-        members = functools.partial(_members, stock, key, tuple(bindings))
-        return swap.derive(cls, stock, (cls, stock), key, version, members)
+        members = functools.partial(_members, stock, key)
+        return swap.derive(cls, stock, (cls, stock), key, bindings, code, members)
 
     def _is_outdated(self: Any) -> bool:
-        for scope, name, value in self._bindings:
-            if scope.get(name) is not value:
-                return True
         processor = self._key.processor
         if processor is not None and (
             type(self.processor) is not processor or processor.__call__ is not self._code[0]
@@ -92,14 +87,8 @@ class AttentionRole(swap.Role):
             return True
         return swap.Role._is_outdated(self)
 
-    def _key_for_a_copy(self) -> Rewrite:
-        """A copy is made from the code as it is then, which may never have been probed."""
-        return Rewrite() if self._is_outdated() else self._key
 
-
-def _members(
-    stock: type[nn.Module], key: Rewrite, bindings: tuple[rebind.Binding, ...]
-) -> dict[str, Any]:
+def _members(stock: type[nn.Module], key: Rewrite) -> dict[str, Any]:
     code, _ = code_of(stock, key.processor)
     called = rebind.functions_called(code)
     functions = {name: _rotation(name, called[name]) for name in key.functions if name in called}
@@ -118,7 +107,7 @@ def _members(
             return stock.forward(self, *args, **kwargs)
         return copy(self, *args, **kwargs)
 
-    members = {"forward": forward, "_bindings": bindings, "_code": (code,)}
+    members = {"forward": forward, "_code": (code,)}
     members[rebind.PREFIX + PROCESSOR] = property(lambda self: for_processor(self.processor))
     return members | {rebind.PREFIX + name: _norm(name) for name in key.norms}
 

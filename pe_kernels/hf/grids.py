@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pe_kernels.encodings import Rotary
 from pe_kernels.hf import swap
 from pe_kernels.hf.angles import Positions, StockTables, hand_out
-from pe_kernels.hf.rotary import OUTDATED, RotaryState
+from pe_kernels.hf.rotary import OUTDATED, RotaryState, TablelessRole
 from pe_kernels.hf.standins import warn
 from pe_kernels.positions import grid
 
@@ -200,8 +200,8 @@ def is_split_among_ranks(module: nn.Module) -> bool:
     return registry is not None and any(name.startswith("cp_") for name in registry.hooks)
 
 
-class GridRole(swap.Role):
-    """The rotary module of an image or video model, which builds no table."""
+class GridRole(TablelessRole):
+    """The rotary module of an image or video model."""
 
     _pe: GridState
 

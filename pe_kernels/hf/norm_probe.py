@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.hf import copies
+from pe_kernels.hf import copies, swap
 from pe_kernels.hf.norms import Norm
 from pe_kernels.hf.refusal import probing
 from pe_kernels.norm import norm_rotate
@@ -30,12 +30,7 @@ class Prober:
 
     def norm(self, module: nn.Module, shape: torch.Size) -> Norm | None:
         """``module`` is a copy, and ``shape`` that of its input."""
-        settings = tuple(
-            (name, value)
-            for name, value in vars(module).items()
-            if isinstance(value, (int, float, str, type(None)))
-            and not (name == "training" or name.startswith("_"))
-        )
+        settings = swap.settings_of(module)
         weights = tuple(name for name, value in module._parameters.items() if value is not None)
         functions = tuple(id(value) for value in vars(module).values() if callable(value))
         key = (type(module), settings, functions, weights, shape)

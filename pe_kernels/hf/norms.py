@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pe_kernels.core import modules, private
 from pe_kernels.encodings import Rotary
+from pe_kernels.hf import swap
 from pe_kernels.hf.standins import StandIn, real
 from pe_kernels.norm import norm_rotate
 
@@ -21,7 +22,7 @@ class Norm:
 
     kind: type[nn.Module]
     forwards: tuple[Callable[..., Any], ...]  # the one that was probed
-    settings: tuple[tuple[str, Any], ...]  # the module's plain attributes, at that time
+    settings: swap.Settings
     width: int
     weight: str | None
     eps: float
@@ -31,10 +32,7 @@ class Norm:
         """Whether calling ``module`` would still compute this, and do nothing else."""
         if type(module) is not self.kind or not modules.is_untouched(module, self.forwards):
             return False
-        for name, value in self.settings:
-            if getattr(module, name, None) != value:
-                return False
-        return not private.has_global_hooks()
+        return swap.still_has(module, self.settings) and not private.has_global_hooks()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"forwards": self.kind.forward in self.forwards}

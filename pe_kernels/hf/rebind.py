@@ -86,11 +86,15 @@ def _variable_loaded(step: dis.Instruction | None) -> object:
     return step.argval[-1] if isinstance(step.argval, tuple) else step.argval
 
 
-def bindings(function: Callable[..., Any], replaced: Collection[str]) -> list[Binding]:
-    """The globals that a copy would not see change: its own, and those of what it replaces."""
+def bindings(function: Callable[..., Any], replaced: Collection[str] | None) -> list[Binding]:
+    """The globals that a copy would not see change: its own, and those of what it replaces.
+
+    With None, the whole function is replaced.
+    """
     found: dict[tuple[int, str], Binding] = {}
     called, seen = functions_called(function), set()
-    left = [(function, False), *((called[name], True) for name in replaced if name in called)]
+    left = [(called[name], True) for name in replaced or () if name in called]
+    left.append((function, replaced is None))
     while left:
         each, goes_deeper = left.pop()
         plain = _plain(type(each).forward if isinstance(each, nn.Module) else each)

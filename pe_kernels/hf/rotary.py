@@ -1,12 +1,12 @@
 """What runs in the patched rotary module of a text model."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from pe_kernels.hf import swap
+from pe_kernels.hf import rebind, swap
 from pe_kernels.hf.angles import Positions, StockTables, hand_out
 from pe_kernels.hf.attention import AttentionRole
 from pe_kernels.hf.schedules import Schedule
@@ -41,6 +41,7 @@ class RotaryState:
 
     by_layer_type: dict[str | None, Convention]
     tables: int | None  # as for hand_out
+    settings: swap.Settings = field(default=(), kw_only=True)
 
     def pairs_as(self, other: "RotaryState") -> bool:
         """Whether they agree in all but frequencies, which a cast may have rounded since."""
@@ -56,15 +57,26 @@ class RotaryState:
 Conventions = RotaryState  # its name in the pickles of 0.1.0
 
 OUTDATED = (
-    "the forward of a patched rotary module has changed, so it builds tables as stock does; "
-    "call pe_kernels.hf.patch again"
+    "the code or a setting of a patched rotary module has changed, so it builds tables as stock "
+    "does; call pe_kernels.hf.patch again"
 )
 
 
-class RotaryRole(swap.Role):
+class TablelessRole(swap.Role):
     """A rotary module that builds no table."""
 
     _pe: RotaryState
+
+    @classmethod
+    def _subclass(cls, stock: type[nn.Module], key: Any) -> type[nn.Module]:
+        return swap.derive(cls, stock, (cls, stock), key, rebind.bindings(stock.forward, None))
+
+    def _is_outdated(self: Any) -> bool:
+        return swap.Role._is_outdated(self) or not swap.still_has(self, self._pe.settings)
+
+
+class RotaryRole(TablelessRole):
+    """That of a text model."""
 
     def forward(self: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
         named = () if layer_type is None else (layer_type,)

@@ -27,6 +27,11 @@ class Pairs:
     axes: tuple[int, ...] | None
     unzip: bool  # even channels are first moved before odd ones (DeepSeek V3)
 
+    def arranged(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if not self.unzip:
+            return tensors
+        return [real(x).unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in tensors]
+
 
 def signed(inv_freq: Tensor) -> Tensor:
     """Every frequency that a pair may have."""
@@ -58,11 +63,7 @@ class Rotation:
     ) -> tuple[Tensor, ...]:
         if self.num_axes is not None and self.num_axes != positions.shape[-1]:
             positions = positions[..., : self.num_axes]
-        if self.pairs.unzip:
-            tensors = [
-                real(x).unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in tensors
-            ]
-        return norms.rotate(self.encoding, tensors, positions, seq_dim)
+        return norms.rotate(self.encoding, self.pairs.arranged(tensors), positions, seq_dim)
 
 
 Turn = Rotation  # its name in the pickles of 0.1.0
@@ -135,7 +136,9 @@ class Growing:
             return torch.compiler.disable(self._pick)(module, positions, layer_type, True)  # type: ignore[no-any-return]
         return self._pick(module, positions, layer_type, False)
 
-    def _pick(self, module: Any, positions: Tensor, layer_type: str | None, hide: bool) -> RotateFn:
+    def _pick(
+        self, module: Any, positions: Tensor, layer_type: str | None, in_graph: bool
+    ) -> RotateFn:
         from transformers import modeling_rope_utils as rope
 
         rope.dynamic_rope_update(lambda *args, **kwargs: None)(
@@ -151,21 +154,37 @@ class Growing:
                 module.config, seq_len=torch.tensor(length), layer_type=layer_type
             )
             latest = self.latest = length, Rotation(self.short.pairs, inv_freq)
-        return _Untraced(latest[1]) if hide else latest[1]
+        return _InGraph(latest[1]) if in_graph else latest[1]
 
 
-@dataclass
-class _Untraced:
-    """Frequencies are constants of a graph, which would be compiled again for every length."""
+class _InGraph:
+    """A rotation in torch's ops, whose frequencies are a tensor.
 
-    rotation: Rotation
+    The kernel's are constants of a graph, which would be compiled again for every length.
+    """
 
-    def __call__(self, *args: Any) -> tuple[Tensor, ...]:
-        return torch.compiler.disable(_call)(self, *args)  # type: ignore[no-any-return]
+    def __init__(self, rotation: Rotation) -> None:
+        self.pairs, self.frequencies = rotation.pairs, rotation.encoding.frequencies
 
-
-def _call(untraced: _Untraced, *args: Any) -> tuple[Tensor, ...]:
-    return untraced.rotation(*args)
+    def __call__(
+        self, tensors: Sequence[Any], positions: Tensor, seq_dim: int
+    ) -> tuple[Tensor, ...]:
+        pairs, results = self.pairs, []
+        by_pair = positions[..., None] if pairs.axes is None else positions[..., list(pairs.axes)]
+        angles = by_pair.double() * self.frequencies.to(positions.device)
+        start, stop = pairs.start, pairs.start + 2 * len(pairs.picks)
+        sizes, dim = ((2, -1), -2) if pairs.layout == "half" else ((-1, 2), -1)
+        for x in pairs.arranged(real(tensors)):
+            shape = [angles.shape[0], *[1] * (x.dim() - 2), angles.shape[2]]
+            shape[seq_dim] = angles.shape[1]
+            work = torch.promote_types(x.dtype, torch.float32)
+            cos, sin = (
+                (pairs.gain * each).to(work).view(shape) for each in (angles.cos(), angles.sin())
+            )
+            a, b = x[..., start:stop].unflatten(-1, sizes).unbind(dim)
+            turned = torch.stack((a * cos - b * sin, b * cos + a * sin), dim).flatten(-2)
+            results.append(torch.cat((x[..., :start], turned.to(x.dtype), x[..., stop:]), -1))
+        return tuple(results)
 
 
 Schedule = Fixed | Switched | Growing

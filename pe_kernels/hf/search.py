@@ -35,7 +35,8 @@ def changes(
 ) -> list[swap.Change]:
     """For one model within ``model``. There are none if it is patched and unchanged."""
     names = {module: name for name, module in model.named_modules()}
-    with probing(f"a dry run of {type(owner).__name__} without cosine and sine tables failed"):
+    run = f"a dry run of {type(owner).__name__} on made-up inputs"
+    with probing(f"{run} and without cosine and sine tables failed"):
         trace = dry_run.trace(owner, inputs(), readers)
     for module in trace.callers:
         if libraries.is_model(module):
@@ -46,6 +47,7 @@ def changes(
         if uses and (result or _needs_patching(rotary)):
             with probing(names[rotary]):
                 change = swap.Change(names[rotary], rotary, *probe(rotary, uses))
+            change.state.settings = swap.settings_of(rotary)
             if _needs_patching(rotary) or not change.state.pairs_as(vars(rotary)["_pe"]):
                 result.append(change)
     return result

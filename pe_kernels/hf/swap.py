@@ -8,10 +8,12 @@ Pickles name ``blank``, the roles and the classes of their state: these must sta
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
+
+from pe_kernels.hf.rebind import Binding
 
 
 class Role:
@@ -20,7 +22,9 @@ class Role:
     _stock: ClassVar[type[nn.Module]]
     _role: ClassVar[type["Role"]]
     _key: ClassVar[Any]
-    _probed: ClassVar[tuple[Callable[..., Any]]]  # the stock class's forward, at that time
+    # What was probed: the stock class's forward, and the globals that it relies on.
+    _probed: ClassVar[tuple[Callable[..., Any] | None]]
+    _bindings: ClassVar[tuple[Binding, ...]]
     _pe: Any
 
     @classmethod
@@ -36,15 +40,15 @@ class Role:
 
     def _is_outdated(self) -> bool:
         """Whether the code that was probed has since been replaced."""
+        for scope, name, value in self._bindings:
+            if scope.get(name) is not value:
+                return True
         return self._stock.forward is not self._probed[0]
-
-    def _key_for_a_copy(self) -> Any:
-        return self._key
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class made at run time has no name to import, so it is made again on loading.
         this: Any = self
-        return blank, (self._role, self._stock, self._key_for_a_copy()), this.__getstate__()
+        return blank, (self._role, self._stock, self._key, self._is_outdated()), this.__getstate__()
 
 
 class Change(NamedTuple):
@@ -65,6 +69,7 @@ def derive(
     stock: type[nn.Module],
     bases: tuple[type, ...],
     key: Any,
+    bindings: Sequence[Binding] = (),
     version: Hashable = None,
     members: Callable[[], dict[str, Any]] = dict,
 ) -> type[nn.Module]:
@@ -72,9 +77,10 @@ def derive(
 
     ``version`` tells apart the states of whatever else ``members`` depends on.
     """
-    identity = (role, stock, key, stock.forward, version)
+    identity = (role, stock, key, stock.forward, version, *(id(each[2]) for each in bindings))
     if identity not in _classes:
         own = {"_role": role, "_stock": stock, "_key": key, "_probed": (stock.forward,)}
+        own |= {"_bindings": tuple(bindings)}
         own |= {"__module__": role.__module__, "__init__": _builds_stock(stock)}
         # The name is kept because transformers and FSDP choose modules by it.
         _classes[identity] = type(stock.__name__, bases, own | members())
@@ -96,9 +102,39 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return module._stock if isinstance(module, Role) else type(module)
 
 
-def blank(role: type[Role], stock: type[nn.Module], key: Any) -> nn.Module:
+def blank(
+    role: type[Role], stock: type[nn.Module], key: Any, is_outdated: bool = False
+) -> nn.Module:
     """A patched module without state, for pickle and deepcopy to fill."""
-    return object.__new__(role._subclass(stock, key))
+    cls: Any = role._subclass(stock, key)
+    return object.__new__(_outdated(cls) if is_outdated else cls)
+
+
+@functools.cache
+def _outdated(cls: Any) -> type[nn.Module]:
+    """A class is made from the code as it is now, which was not probed if it had changed."""
+    return type(cls.__name__, (cls,), {"_stock": cls._stock, "_probed": (None,)})
+
+
+# A module's plain attributes, by name.
+Settings = tuple[tuple[str, Any], ...]
+
+
+def settings_of(module: nn.Module) -> Settings:
+    return tuple(
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, (int, float, str, type(None)))
+        # A dynamic schedule keeps the longest recent length.
+        and not (name == "training" or name.startswith("_") or name.endswith("len_cached"))
+    )
+
+
+def still_has(module: nn.Module, settings: Settings) -> bool:
+    for name, value in settings:  # noqa: SIM110 - a generator would double the cost
+        if getattr(module, name, None) != value:
+            return False
+    return True
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -87,9 +87,12 @@ def _inputs(model: Any) -> dict[str, Any]:
         "txt_ids": _zeros(LENGTH, axes),
         "img_shapes": [[(_FRAMES, _ROWS, _COLUMNS)]] * BATCH,
     }
+    channels = config.in_channels + (config.get("extra_condition_channels") or 0)
+    inputs["controlnet_cond"] = _zeros(BATCH, tokens, channels)
     if config.get("use_additional_t_cond"):
         inputs["additional_t_cond"] = torch.zeros(BATCH, dtype=torch.int64)
     if isinstance(patch := config.get("patch_size"), (tuple, list)):
         sizes = tuple(a * b for a, b in zip((_FRAMES, _ROWS, _COLUMNS), patch, strict=True))
         inputs["hidden_states"] = _zeros(BATCH, config.in_channels, *sizes)
+        inputs["control_hidden_states"] = _zeros(BATCH, config.get("vace_in_channels") or 0, *sizes)
     return {name: value for name, value in inputs.items() if name in accepted}

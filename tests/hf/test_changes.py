@@ -1,9 +1,11 @@
 """A patched model that is changed afterwards, or whose tables meet code that was not probed."""
 
 import copy
+import functools
 
 import pytest
 import torch
+from torch.utils import checkpoint
 
 from pe_kernels import hf
 from tests.hf import tiny
@@ -153,7 +155,7 @@ def test_code_that_is_rebound_is_followed(monkeypatch, owner, name, change, is_c
     assert not torch.allclose(tiny.output(stock), before, atol=1e-2)
     with pytest.warns(UserWarning, match=r"has changed.*hf\.patch again"):
         tiny.assert_same(tiny.output(model), tiny.output(stock))
-    if owner is not llama.LlamaRotaryEmbedding:
+    with pytest.warns(UserWarning, match="has changed"):
         tiny.assert_same(tiny.output(copy.deepcopy(patched)), tiny.output(stock))
 
 
@@ -187,3 +189,23 @@ def test_a_refusal_says_what_the_model_does():
         config = tiny.transformers.AutoConfig.for_model("deepseek_v4", num_hidden_layers=1)
         model = tiny.transformers.AutoModel.from_config(config)
     tiny.assert_refused(model, "the model uses its cosines or sines outside a rotation function")
+
+
+def test_a_setting_that_is_changed_is_followed():
+    patched, stock = both("qwen3")
+    for model in (patched, stock):
+        model.model.rotary_emb.attention_scaling = 1.3
+    with pytest.warns(UserWarning, match="has changed"):
+        tiny.assert_same(tiny.output(patched), tiny.output(stock))
+    assert hf.patch(patched) == ["model.rotary_emb"]
+    tiny.assert_same(tiny.output(patched), tiny.output(stock))
+    assert_exact(patched)
+
+
+def test_a_stock_layer_under_selective_checkpointing():
+    saved = [torch.ops.aten.mm.default, torch.ops.aten.mul.Tensor]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
+    patched, stock = both(use_cache=False)
+    patched.model.layers[0] = copy.deepcopy(stock.model.layers[0])
+    patched.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    tiny.assert_same_training(patched.train(), stock.train())

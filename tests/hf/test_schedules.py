@@ -97,6 +97,20 @@ def test_dynamic_is_not_compiled_for_each_length():
             tiny.assert_same(at_length(compiled, length), at_length(stock, length))
 
 
+def test_dynamic_breaks_the_graph_in_no_layer():
+    def graphs(layers):
+        options = {"max_position_embeddings": 16, "num_hidden_layers": layers}
+        stock, found = tiny.decoder("qwen3", rope_parameters=_DYNAMIC, **options), []
+        torch.compiler.reset()
+        compiled = torch.compile(
+            tiny.patched_copy(stock), backend=lambda g, _: found.append(g) or g
+        )
+        tiny.assert_same(at_length(compiled, 40), at_length(stock, 40))
+        return len(found)
+
+    assert graphs(3) == graphs(1)
+
+
 def rotated(model, x, positions):
     """What the patched model's attention does to ``x``."""
     cos, _ = model.model.rotary_emb(x, positions)

@@ -1,6 +1,7 @@
 """Patched image and video models compute what their stock models do."""
 
 import copy
+import functools
 import pickle
 import sys
 
@@ -244,3 +245,39 @@ def test_diffusers_alone_is_enough():
         assert hf.patch(diffusers.WanTransformer3DModel(**sizes))
         """
     )
+
+
+@pytest.mark.parametrize("what", ["theta", "helper"])
+def test_a_change_to_the_rotary_module_is_followed(monkeypatch, what):
+    patched, stock, inputs = both(flux)
+    if what == "theta":
+        patched.pos_embed.theta = stock.pos_embed.theta = 10
+    else:
+        slower = functools.partial(flux_file.get_1d_rotary_pos_embed, linear_factor=4)
+        monkeypatch.setattr(flux_file, "get_1d_rotary_pos_embed", slower)
+    with pytest.warns(UserWarning, match="has changed"):
+        tiny.assert_same(output(patched, inputs), output(stock, inputs))
+    assert hf.patch(patched) == ["pos_embed"]
+    tiny.assert_same(output(patched, inputs), output(stock, inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*has changed")
+def test_another_processor_in_a_compiled_checkpoint():
+    class Other(flux_file.FluxAttnProcessor):
+        pass
+
+    patched, stock, inputs = both(flux)
+    patched.set_attn_processor(Other())
+    patched.enable_gradient_checkpointing()
+    torch.compiler.reset()
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    tiny.assert_same_training(compiled, stock, **inputs)
+
+
+def test_controlnet():
+    transformer, inputs = build(flux)
+    config = {key: value for key, value in transformer.config.items() if key != "out_channels"}
+    stock = diffusers.FluxControlNetModel.from_config(config).eval()
+    torch.nn.init.normal_(stock.controlnet_blocks[0].weight)
+    inputs["controlnet_cond"] = torch.randn(2, 15, 4)
+    tiny.assert_same(output(tiny.patched_copy(stock), inputs)[0], output(stock, inputs)[0])
