@@ -39,7 +39,7 @@ class Positions:
     def apply(self, form: Hashable, tensors: Sequence[Any]) -> Tensor | tuple[Tensor, ...]:
         positions, seq_dim, first = self.positions, self.seq_dims[form], tensors[0]
         if isinstance(first, Waiting):
-            first = first.like()
+            first = first.raw
         if positions.device != first.device:
             positions = positions.to(first.device)
         if self.convention.skips_leading_tokens:
@@ -107,6 +107,11 @@ class Angles(StandIn):
         """Made each time, because selective checkpointing counts on the same ops in each run."""
         table = self.make(*parents)
         return table if self.table is None else self.table
+
+    def stands_for(self, source: Positions) -> bool:
+        if self.source is source and self.table is None and not self.parents:
+            return True
+        return self.source.same_as(source) and not self.may_be_edited()
 
     def may_be_edited(self) -> bool:
         """Whether foreign code may have written to the real table, which then has the last word."""

@@ -114,8 +114,10 @@ def _members(stock: type[nn.Module], key: Rewrite) -> dict[str, Any]:
 
 def _norm(name: str) -> property:
     def get(self: Any) -> Any:
-        module, norm = getattr(self, name), self._pe.get(name)
-        return Later(module, norm) if norm is not None and norm.holds_for(module) else module
+        module, norm = self._modules.get(name), self._pe.get(name)
+        if norm is not None and norm.holds_for(module):
+            return Later(module, norm)
+        return getattr(self, name)
 
     return property(get)
 
@@ -125,9 +127,10 @@ def _rotation(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         form, tensors, tables = read_call(name, args, kwargs)
         if tables:
             source = tables[0].source
-            if form in source.seq_dims and all(
-                each.source.same_as(source) and not each.may_be_edited() for each in tables
-            ):
+            is_checked = form in source.seq_dims
+            for each in tables:
+                is_checked = is_checked and each.stands_for(source)
+            if is_checked:
                 return source.apply(form, tensors)
             warn(f"{name} got other tables or arguments than patch checked, so it runs as stock")
         return stock(*real(args), **real(kwargs))

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pe_kernels.backends import state
 from pe_kernels.core import modules, private
 from pe_kernels.encodings import Rotary
 from pe_kernels.hf import swap
 from pe_kernels.hf.standins import StandIn, real
 from pe_kernels.norm import norm_rotate
+from pe_kernels.ops.norm_rotate import OP, NormRotate
 
 _HEADS = 2  # the dim that a token's channels are split into
 
@@ -50,8 +52,8 @@ class Later:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, norm = self._module, self._norm
         if len(args) == 1 and not kwargs and _is_plain(x := args[0]) and x.shape[-1] == norm.width:
-            weight: Any = None if norm.weight is None else getattr(module, norm.weight)
-            if norm.weight is None or (_is_plain(weight) and weight.device == x.device):
+            weight = None if norm.weight is None else module._parameters.get(norm.weight)
+            if norm.weight is None or _is_plain(weight):
                 return Normed(Pending(module, norm, weight, x), x)
         return module(*real(args), **real(kwargs))
 
@@ -60,6 +62,8 @@ class Later:
 
 
 def _is_plain(x: Any) -> bool:
+    if type(x) is Tensor or type(x) is nn.Parameter:
+        return True
     return isinstance(x, Tensor) and not hasattr(type(x), "__tensor_flatten__")
 
 
@@ -74,20 +78,18 @@ class Pending:
 class Waiting(StandIn):
     """Stands in for normed q or k."""
 
-    def like(self) -> Tensor:
-        """A tensor of its rank, dtype and device."""
-        raise NotImplementedError
+    raw: Tensor  # of its rank, dtype and device
 
     def dim(self) -> int:
-        return self.like().dim()
+        return self.raw.dim()
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.like().dtype
+        return self.raw.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.like().device
+        return self.raw.device
 
 
 class Normed(Waiting):
@@ -113,9 +115,6 @@ class Normed(Waiting):
             result = getattr(result, name)(*args)
         return result
 
-    def like(self) -> Tensor:
-        return self.raw
-
     @property
     def shape(self) -> torch.Size:
         return self.raw.shape
@@ -124,7 +123,8 @@ class Normed(Waiting):
         return self.pending.result is None and self.heads not in (0, seq_dim)
 
     def transpose(self, dim0: int, dim1: int) -> Any:
-        raw, rank = self.raw.transpose(dim0, dim1), self.raw.dim()
+        raw = self.raw.transpose(dim0, dim1)
+        rank = raw.dim()
         dims = (dim0 % rank, dim1 % rank)
         if rank - 1 in dims:
             return self.real().transpose(dim0, dim1)
@@ -160,16 +160,13 @@ class Streams(Waiting):
     """Tensors that were normed apart, each with its own weight, and then joined (Flux)."""
 
     def __init__(self, parts: list[Normed], along: int) -> None:
-        self.parts, self.along = parts, along
+        self.parts, self.along, self.raw = parts, along, parts[0].raw
         self.result: Tensor | None = None
 
     def real(self) -> Tensor:
         if self.result is None:
             self.result = torch.cat([each.real() for each in self.parts], self.along)
         return self.result
-
-    def like(self) -> Tensor:
-        return self.parts[0].raw
 
     @property
     def shape(self) -> torch.Size:
@@ -186,26 +183,27 @@ def rotate(
     encoding: Rotary, tensors: Sequence[Any], positions: Tensor, seq_dim: int
 ) -> tuple[Tensor, ...]:
     """Each of ``tensors``, normed if it still waits for that, and rotated."""
-    tensors = [
-        x.real() if isinstance(x, Waiting) and not x.can_fuse(seq_dim) else x for x in tensors
-    ]
-    if len(tensors) == 2 and _share_a_launch(*tensors):
-        q, k = tensors
-        if isinstance(q, Normed):
-            return _norm_rotate(encoding, q, k, positions, seq_dim)  # type: ignore[no-any-return]
-        return tuple(encoding.forward(q, k, positions=positions, seq_dim=seq_dim))
-    return tuple(_rotate_one(encoding, x, positions, seq_dim) for x in tensors)
+    if len(tensors) == 2 and _share_a_norm(tensors[0], tensors[1], seq_dim):
+        return _norm_rotate(encoding, tensors[0], tensors[1], positions, seq_dim)  # type: ignore[no-any-return]
+    given = [x.real() if isinstance(x, Waiting) and not x.can_fuse(seq_dim) else x for x in tensors]
+    if len(given) == 2 and _are_alike(*given):
+        return tuple(encoding.forward(given[0], given[1], positions=positions, seq_dim=seq_dim))
+    return tuple(_rotate_one(encoding, x, positions, seq_dim) for x in given)
 
 
-def _share_a_launch(q: Any, k: Any) -> bool:
-    if isinstance(q, Normed) and isinstance(k, Normed):
-        first, second = q.pending.norm, k.pending.norm
-        if (first.eps, first.weight_offset, q.heads) != (second.eps, second.weight_offset, k.heads):
-            return False
-        q, k = q.raw, k.raw
-    elif isinstance(q, Waiting) or isinstance(k, Waiting):
+def _share_a_norm(q: Any, k: Any, seq_dim: int) -> bool:
+    if type(q) is not Normed or type(k) is not Normed or q.heads != k.heads:
         return False
-    return bool(q.dtype == k.dtype and q.shape[-1] == k.shape[-1] and q.dim() == k.dim())
+    first, second = q.pending.norm, k.pending.norm
+    if first.eps != second.eps or first.weight_offset != second.weight_offset:
+        return False
+    return q.can_fuse(seq_dim) and k.can_fuse(seq_dim) and _are_alike(q.raw, k.raw)
+
+
+def _are_alike(q: Any, k: Any) -> bool:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor)):
+        return False
+    return q.dtype == k.dtype and q.shape[-1] == k.shape[-1] and q.dim() == k.dim()
 
 
 def _rotate_one(encoding: Rotary, x: Any, positions: Tensor, seq_dim: int) -> Any:
@@ -218,30 +216,26 @@ def _rotate_one(encoding: Rotary, x: Any, positions: Tensor, seq_dim: int) -> An
     if (
         torch.is_grad_enabled()
         or torch.compiler.is_compiling()
-        or private.may_be_transformed(x.like())
+        or private.may_be_transformed(x.raw)
     ):
         pairs = zip(x.parts, cut, strict=True)
         return torch.cat([_norm_rotate(encoding, y, None, at, seq_dim) for y, at in pairs], seq_dim)
-    whole = x.like().new_empty(x.shape)
+    whole = x.raw.new_empty(x.shape)
     for part, at, out in zip(x.parts, cut, whole.split(lengths, seq_dim), strict=True):
-        _norm_rotate(encoding, part, None, at, seq_dim, out)
+        norm, weight = part.pending.norm, part.pending.weight
+        norm_rotate(
+            part.raw, None, encoding, weight, eps=norm.eps, weight_offset=norm.weight_offset,
+            across_heads=part.heads is not None, positions=at, seq_dim=seq_dim, out=out,
+        )  # fmt: skip
     return whole
 
 
-def _norm_rotate(
-    encoding: Rotary, q: Normed, k: Any, positions: Tensor, seq_dim: int, out: Any = None
-) -> Any:
-    norm = q.pending.norm
-    return norm_rotate(
-        q.raw,
-        None if k is None else k.raw,
-        encoding,
-        q.pending.weight,
-        None if k is None else k.pending.weight,
-        eps=norm.eps,
-        weight_offset=norm.weight_offset,
-        across_heads=q.heads is not None,
-        positions=positions,
-        seq_dim=seq_dim,
-        out=out,
-    )
+def _norm_rotate(encoding: Rotary, q: Normed, k: Any, positions: Tensor, seq_dim: int) -> Any:
+    """The checks of the public functions would add a third to a decoding step's call."""
+    norm, partner = q.pending.norm, (None, None) if k is None else (k.raw, k.pending.weight)
+    fields = (
+        q.raw, partner[0], q.pending.weight, partner[1], positions, None, 0, encoding._text,
+        seq_dim, norm.eps, norm.weight_offset, q.heads is not None, state.choice,
+    )  # fmt: skip
+    outputs = OP.route(tuple.__new__(NormRotate, fields))
+    return outputs[0] if k is None else (outputs[0], outputs[1])

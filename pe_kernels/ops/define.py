@@ -88,7 +88,8 @@ def define(op: Parts[Call]) -> Op[Call]:
 
     torch.library.register_fake(registered, kernel(op.fake), lib=_LIBRARY)
     _LIBRARY.impl(name, kernel(compute), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, kernel(autograd), "Autograd")
+    # A compiled graph calls the op on plain tensors, which need no second trip to get here.
+    _LIBRARY.impl(name, kernel(routing.short_route(op, track, autograd)), "Autograd")
     private.register_for_transforms(_LIBRARY, name, kernel(op.in_torch))
     routing.defined[name] = op
     route = routing.router(op, track, dispatch)

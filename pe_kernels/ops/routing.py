@@ -62,15 +62,21 @@ def router(op: Parts[Any], track: Route, dispatch: Route) -> Route:
             return mesh.shard(name, mesh.coordinates(given), *call)  # type: ignore[no-any-return]
         return dispatch(call)
 
+    eager_route = short_route(op, track, long_route)
+    return lambda call: long_route(call) if _is_compiling() else eager_route(call)
+
+
+def short_route(op: Parts[Any], track: Route, otherwise: Route) -> Route:
+    """Runs a call on plain eager tensors, and hands on any other."""
     fit, names = plans.finding_fit(op)
-    eager_route = unrolled(
+    return unrolled(
         "call",
-        f"long_route(call) if needs_dispatcher() or {_any(op, _UNUSUAL)} "
+        f"otherwise(call) if needs_dispatcher() or {_any(op, _UNUSUAL)} "
         f"else track(call) if is_grad_enabled() and ({_any(op, '{x}.requires_grad')}) "
         f"else {fit}(call, None)",
         op.names,
         **names,
-        long_route=long_route,
+        otherwise=otherwise,
         track=track,
         needs_dispatcher=private.needs_dispatcher,
         is_grad_enabled=torch.is_grad_enabled,
@@ -80,7 +86,6 @@ def router(op: Parts[Any], track: Route, dispatch: Route) -> Route:
         keys=private.dispatch_keys,
         private=private,
     )
-    return lambda call: long_route(call) if _is_compiling() else eager_route(call)
 
 
 def _any(op: Parts[Any], condition: str) -> str:

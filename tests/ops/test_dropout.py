@@ -263,3 +263,15 @@ def test_opcheck(device, op):
 def test_a_numpy_probability():
     y = pe.embed(torch.arange(4), torch.ones(4, 8), None, dropout=numpy.float32(0.5))
     assert y.unique().tolist() == [0, 2]
+
+
+def test_threads_that_share_a_frequent_ids_channels_mask_each_their_own():
+    ids, before = torch.zeros(1, 2048).long(), torch.get_num_threads()
+    weight = torch.ones(1, 128, requires_grad=True)
+    y = pe.embed(ids, weight, None, dropout=0.5)
+    torch.set_num_threads(3)
+    try:
+        (grad,) = torch.autograd.grad(y.sum(), weight)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(grad, y.sum(1))
