@@ -26,7 +26,7 @@ from pe_kernels.positions import grid
 Rows = Iterator[list[str]]
 Step = Callable[[nn.Module], object]
 DTYPE = torch.bfloat16
-SECONDS = 10
+SECONDS, ROUNDS = 10, 16  # at least, for each row
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "vocab_size": 1024}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8}
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "vocab_size": 256}
@@ -55,7 +55,7 @@ def timed(label: str, models: list[Any], step: Step, device: torch.device) -> Ro
 
     for mode, pair in in_each_mode(models):
         runs = [functools.partial(seconds, model) for model in pair]
-        yield speed_row(label, mode, *take_turns(runs, SECONDS))
+        yield speed_row(label, mode, *take_turns(runs, SECONDS, ROUNDS))
 
 
 def noise(*shape: int) -> Tensor:
@@ -142,7 +142,9 @@ def decoding(device: torch.device) -> Rows:
         counts.append(counter)
     yield fewer(f"{label}, ops", "eager", *(each.all for each in counts))
     yield fewer("The same, without views", "eager", *(each.working for each in counts))
-    yield speed_row(label, "eager", *take_turns([decode(model, ids) for model in models], SECONDS))
+    yield speed_row(
+        label, "eager", *take_turns([decode(model, ids) for model in models], SECONDS, ROUNDS)
+    )
 
     def compiled(model: Any) -> Callable[[], float]:
         cache = transformers.StaticCache(config=model.config, max_cache_len=64)
@@ -158,7 +160,9 @@ def decoding(device: torch.device) -> Rows:
 
         return run
 
-    yield speed_row(label, "compiled", *take_turns([compiled(model) for model in models], SECONDS))
+    yield speed_row(
+        label, "compiled", *take_turns([compiled(model) for model in models], SECONDS, ROUNDS)
+    )
 
 
 class Fixed(nn.Module):

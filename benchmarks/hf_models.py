@@ -100,14 +100,16 @@ def decode(model: nn.Module, ids: Tensor) -> Callable[[], float]:
     return run
 
 
-def take_turns(runs: list[Callable[[], float]], seconds: float) -> list[list[float]]:
+def take_turns(
+    runs: list[Callable[[], float]], seconds: float, rounds: int = MIN_ROUNDS
+) -> list[list[float]]:
     """Times of each run, round by round. The order flips, so that neither is always first."""
     for run in runs:
         run()
     times: list[list[float]] = [[] for _ in runs]
     turns, end = list(zip(runs, times, strict=True)), time.perf_counter() + seconds
     gc.collect()
-    while len(times[0]) < MIN_ROUNDS or time.perf_counter() < end:
+    while len(times[0]) < rounds or time.perf_counter() < end:
         for run, record in turns:
             record.append(run())
         turns.reverse()
