@@ -99,7 +99,7 @@ def embed(
         tensor([[ 0.0000, 11.0000],
                 [ 0.8415, 10.5403]])
     """
-    is_fusable = type(weight) is nn.Parameter or not modules.is_quantised(weight)
+    is_fusable = type(weight) in (nn.Parameter, Tensor) or not modules.is_quantised(weight)
     if encoding is None:
         text, table = NONE, None
     elif not isinstance(encoding, Encoding) or encoding._seq_dim is not None:

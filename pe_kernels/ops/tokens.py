@@ -143,9 +143,9 @@ def from_user(
     offsets = None
     if type(offset) is not int and isinstance(offset, Tensor):
         offsets, offset = offset, 0
-    elif is_dynamo_compiling() and symbols.is_numpy_scalar(offset):  # a tensor, to Dynamo
-        offsets, offset = torch.as_tensor(offset).to(x.device), 0
-    elif type(offset) is not int or is_dynamo_compiling() or not INT64_MIN <= offset <= INT64_MAX:
+    elif (is_traced := is_dynamo_compiling()) and symbols.is_numpy_scalar(offset):
+        offsets, offset = torch.as_tensor(offset).to(x.device), 0  # it is a tensor, to Dynamo
+    elif type(offset) is not int or is_traced or not INT64_MIN <= offset <= INT64_MAX:
         offset = checks.integer("offset", offset)
     if positions is not None and type(positions) is not Tensor:
         checks.tensor("positions", positions)

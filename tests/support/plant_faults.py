@@ -37,7 +37,7 @@ FAULTS = [
     ("triton", "pe_kernels/backends/triton/norm.py", "grad_at += operand.grad_head", "pass"),
     ("cpp", "pe_kernels/ops/norms.py", "side.weight.stride(0) if", "shape[-1] if"),
     ("cpp", "csrc/cpu/dropout.h", ">= threshold", "> threshold"),
-    ("cpp", "csrc/cpu/sum_rows.h", "a.io, t) + first, width", "a.io, t), width"),
+    ("frequent", "csrc/cpu/sum_rows.h", "a.io, t) + first, width", "a.io, t), width"),
     ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
     ("cuda", "csrc/cuda/group_ids.cu", "  advance(1);", ""),
     ("triton", "pe_kernels/backends/triton/group_ids.py", "theirs <= own", "theirs < own"),
