@@ -1,6 +1,6 @@
 """What pe_kernels.hf.patch gains in models with real widths, few layers and random weights.
 
-    python -m benchmarks.hf_gains [--device cuda] [--only memory|decoding|attention|steps]
+    python -m benchmarks.hf_gains [--device cuda] [--dtype float32] [--only steps ...]
 
 Prints Markdown. docs/huggingface.md has the method.
 """
@@ -24,8 +24,8 @@ from pe_kernels import hf
 from pe_kernels.positions import grid
 
 Rows = Iterator[list[str]]
+Shape = tuple[int, ...]
 Step = Callable[[nn.Module], object]
-DTYPE = torch.bfloat16
 SECONDS, ROUNDS = 10, 16  # at least, for each row
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "vocab_size": 1024}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8}
@@ -58,35 +58,34 @@ def timed(label: str, models: list[Any], step: Step, device: torch.device) -> Ro
         yield speed_row(label, mode, *take_turns(runs, SECONDS, ROUNDS))
 
 
-def noise(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=DTYPE)
-
-
-def qwen3(layers: int) -> nn.Module:
+def qwen3(layers: int, dtype: torch.dtype) -> nn.Module:
     config = transformers.Qwen3Config(**QWEN3, num_hidden_layers=layers, use_cache=False)
-    return transformers.Qwen3Model(config).to(DTYPE)
+    return transformers.Qwen3Model(config).to(dtype)
 
 
-def flux(rows: int) -> tuple[nn.Module, dict[str, Tensor]]:
+def flux(rows: int, dtype: torch.dtype) -> tuple[nn.Module, dict[str, Tensor]]:
     """One double and one single block, on a square image and 512 tokens of text."""
-    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1).to(DTYPE)
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1).to(dtype)
     return model, {
-        "hidden_states": noise(1, rows**2, 64),
-        "encoder_hidden_states": noise(1, 512, 4096),
-        "pooled_projections": noise(1, 768),
+        "hidden_states": torch.randn(1, rows**2, 64, dtype=dtype),
+        "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=dtype),
+        "pooled_projections": torch.randn(1, 768, dtype=dtype),
         "timestep": torch.rand(1),
-        "img_ids": grid(1, rows, rows).to(DTYPE),
-        "txt_ids": torch.zeros(512, 3, dtype=DTYPE),
+        "img_ids": grid(1, rows, rows).to(dtype),
+        "txt_ids": torch.zeros(512, 3, dtype=dtype),
     }
 
 
-def wan(frames: int) -> tuple[nn.Module, dict[str, Tensor]]:
+def wan(frames: int, dtype: torch.dtype) -> tuple[nn.Module, dict[str, Tensor]]:
     """Two blocks of the 1.3B model, on frames of 32 x 32 patches."""
     model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2)
     for part in model.children():
-        part.to(torch.float32 if part is model.rope else DTYPE)  # as from_pretrained leaves it
-    inputs = {"hidden_states": noise(1, 16, frames, 64, 64), "timestep": torch.ones(1)}
-    return model, inputs | {"encoder_hidden_states": noise(1, 512, 4096)}
+        part.to(torch.float32 if part is model.rope else dtype)  # as from_pretrained leaves it
+    return model, {
+        "hidden_states": torch.randn(1, 16, frames, 64, 64, dtype=dtype),
+        "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=dtype),
+        "timestep": torch.ones(1),
+    }
 
 
 def kept_bytes(model: nn.Module, ids: Tensor) -> int:
@@ -108,9 +107,9 @@ def fewer(label: str, mode: str, stock: float, patched: float) -> list[str]:
     return [label, mode, f"{stock:.0f}", f"{patched:.0f}", f"{1 - patched / stock:.0%}"]
 
 
-def memory(device: torch.device) -> Rows:
+def memory(device: torch.device, dtype: torch.dtype) -> Rows:
     ids = torch.randint(1024, (1, 2048), device=device)
-    for mode, pair in in_each_mode(both(qwen3(4), device)):
+    for mode, pair in in_each_mode(both(qwen3(4, dtype), device)):
         sizes = [kept_bytes(model, ids) / 2**20 for model in pair]
         yield fewer("Qwen3-0.6B, 4 layers, 2048 tokens: MiB kept for backward", mode, *sizes)
 
@@ -125,13 +124,13 @@ class Counter(TorchDispatchMode):
 
 
 @torch.no_grad()
-def decoding(device: torch.device) -> Rows:
+def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
     label, ids = (
         "Qwen3, 28 narrow layers: a decoding step",
         torch.randint(256, (1, 32), device=device),
     )
     models = both(
-        transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**NARROW)).to(DTYPE).eval(), device
+        transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**NARROW)).to(dtype).eval(), device
     )
     counts = []
     for model in models:
@@ -193,7 +192,7 @@ class Between(nn.Module):
 
 
 @torch.no_grad()
-def attention(device: torch.device) -> Rows:
+def attention(device: torch.device, dtype: torch.dtype) -> Rows:
     """The attention itself only keeps its inputs, so that a compiler must still make them."""
     kept: dict[str, Any] = {}
 
@@ -201,34 +200,35 @@ def attention(device: torch.device) -> Rows:
         kept["inputs"] = q, k, v
         return q
 
-    def rows(label: str, models: list[Any], parts: Any, source: Tensor, *streams: Tensor) -> Rows:
-        pair = [Between(*parts(model), [x.to(device) for x in streams]) for model in models]
+    def rows(label: str, models: list[Any], parts: Any, source: Tensor, *shapes: Shape) -> Rows:
+        streams = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+        pair = [Between(*parts(model), streams) for model in models]
         tables = {id(each.attention): each.rotary(source.to(device)) for each in pair}
         yield from timed(label, pair, lambda each: each(tables[id(each.attention)]), device)
 
-    model, inputs = flux(64)
+    model, inputs = flux(64, dtype)
     with mock.patch.object(sys.modules[type(model).__module__], "dispatch_attention_fn", keep):
         models, ids = both(model, device), torch.cat((inputs["txt_ids"], inputs["img_ids"]))
         yield from rows(
             "Flux, double block, 4608 tokens: from projections to attention", models,
             lambda model: (model.pos_embed, model.transformer_blocks[0].attn),
-            ids, noise(1, 4096, 3072), noise(1, 512, 3072),
+            ids, (1, 4096, 3072), (1, 512, 3072),
         )  # fmt: skip
         yield from rows(
             "Flux, single block: the same", models,
             lambda model: (model.pos_embed, model.single_transformer_blocks[0].attn),
-            ids, noise(1, 4608, 3072),
+            ids, (1, 4608, 3072),
         )  # fmt: skip
-    model, inputs = wan(8)
+    model, inputs = wan(8, dtype)
     with mock.patch.object(sys.modules[type(model).__module__], "dispatch_attention_fn", keep):
         yield from rows(
             "Wan 1.3B, 8192 tokens: the same", both(model, device),
             lambda model: (model.rope, model.blocks[0].attn1),
-            inputs["hidden_states"], noise(1, 8192, 1536),
+            inputs["hidden_states"], (1, 8192, 1536),
         )  # fmt: skip
 
 
-def steps(device: torch.device) -> Rows:
+def steps(device: torch.device, dtype: torch.dtype) -> Rows:
     def train(model: nn.Module, inputs: dict[str, Tensor]) -> None:
         model(**inputs)[0].float().square().mean().backward()
         model.zero_grad()
@@ -241,11 +241,11 @@ def steps(device: torch.device) -> Rows:
         (
             "Qwen3-0.6B, 4 layers, 1024 tokens: training",
             train,
-            lambda: (qwen3(4), {"input_ids": torch.randint(1024, (1, 1024))}),
+            lambda: (qwen3(4, dtype), {"input_ids": torch.randint(1024, (1, 1024))}),
         ),
-        ("Flux, 2 blocks, 1536 tokens: denoising", denoise, lambda: flux(32)),
-        ("Wan 1.3B, 2 blocks, 2048 tokens: denoising", denoise, lambda: wan(2)),
-        ("Wan 1.3B, 2 blocks, 2048 tokens: training", train, lambda: wan(2)),
+        ("Flux, 2 blocks, 1536 tokens: denoising", denoise, lambda: flux(32, dtype)),
+        ("Wan 1.3B, 2 blocks, 2048 tokens: denoising", denoise, lambda: wan(2, dtype)),
+        ("Wan 1.3B, 2 blocks, 2048 tokens: training", train, lambda: wan(2, dtype)),
     ]
     for label, step, build in cases:
         model, inputs = build()
@@ -257,16 +257,16 @@ def main() -> None:
     parts = {each.__name__: each for each in (memory, decoding, attention, steps)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="bfloat16")
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    rows = [
-        row for name in ([args.only] if args.only else parts) for row in parts[name](args.device)
-    ]
+    dtype = getattr(torch, args.dtype)
+    rows = [row for name in args.only for row in parts[name](args.device, dtype)]
     versions = ", ".join(
         f"{each.__name__} {each.__version__}" for each in (torch, transformers, diffusers)
     )
-    print(f"{hardware(args.device)}; bfloat16; {versions}.")
+    print(f"{hardware(args.device)}; {args.dtype}; {versions}.")
     header = ["Work", "Mode", "Stock", "Patched", "Fewer by"]
     print_table(header, [row for row in rows if len(row) == len(header)])
     header = ["Work", "Mode", "Stock, ms", "Patched, ms", "Speed-up", "Rounds"]
