@@ -1,4 +1,4 @@
-"""Builds the native libraries. A missing compiler leaves one out, and the install goes on."""
+"""Builds the native libraries. Without a working compiler one is left out; the install goes on."""
 
 import os
 import runpy

@@ -4,6 +4,7 @@ Neither library includes a header of Python or torch, or links to them, so one b
 supported version of both.
 """
 
+import functools
 import os
 import platform
 import re
@@ -12,7 +13,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 CSRC = Path(__file__).resolve().parent
@@ -22,13 +25,23 @@ INTERFACE = CSRC.parent / "pe_kernels/core/interface.py"
 HOST_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86 = {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
-ARCHITECTURES = ("8.0", "9.0", "10.0")
-_FAMILIES = {
+# A GPU runs the code of an earlier minor version, so these cover sm_75 to sm_121, but for sm_110.
+ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
+_FAMILIES = {  # as torch reads them
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0 12.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
 }
 
 Objects = Mapping[str, tuple[Path, Sequence[str]]]  # name: source and its own flags
@@ -76,7 +89,24 @@ def host_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if sys.platform == "win32" or shutil.which(command[0]) is None:
         raise MissingToolError(f"no C++ compiler: {command[0]} was not found (set CXX)")
+    if (complaint := _complaint(*command)) is not None:
+        raise MissingToolError(
+            f"{shlex.join(command)} cannot build a C++17 library (set CXX): {complaint}"
+        )
     return command
+
+
+@functools.cache
+def _complaint(*compiler: str) -> str | None:
+    """What it says if it fails on a trivial library. Any other failure is one of our source."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.cpp")
+        source.write_text("#include <optional>\nstd::optional<int> probe;\n")
+        command = [*compiler, *HOST_FLAGS, "-shared", source, "-o", source.with_suffix(".so")]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode == 0:
+        return None
+    return result.stderr.strip() or f"it exits with {result.returncode}"
 
 
 def cpu_objects(machine: str) -> Objects:
@@ -103,42 +133,57 @@ def find_nvcc() -> str:
     return nvcc
 
 
-def architecture_flags(listed: str) -> list[str]:
-    """nvcc's flags for a ``TORCH_CUDA_ARCH_LIST`` such as ``8.0;9.0+PTX`` or ``Hopper``."""
+def known_architectures(nvcc: str) -> list[str]:
+    """Such as ``sm_90``."""
+    return subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+
+
+def architecture_flags(listed: str | None, known: Collection[str]) -> list[str]:
+    """nvcc's flags for a ``TORCH_CUDA_ARCH_LIST`` such as ``8.0;9.0+PTX`` or ``Hopper``.
+
+    Containers set that list for torch, often with GPUs that nvcc has dropped or has yet to learn.
+    Those are left out with a warning, so that the others still get their library.
+    """
     if listed == "native":
         return ["-arch=native"]
-    flags = []
-    listed = re.sub("[A-Z][a-z]+", lambda name: _FAMILIES.get(name[0], name[0]), listed)
-    for entry in listed.replace(";", " ").replace(",", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+    if not listed:
+        usable = [each for each in ARCHITECTURES if f"sm_{each.replace('.', '')}" in known]
+        listed = " ".join(usable) + "+PTX"  # for later GPUs
+    names = listed.replace(";", " ").replace(",", " ").split()
+    flags, unknown = [], []
+    for entry in " ".join(_FAMILIES.get(name, name) for name in names).split():
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
         if match is None:
             raise MissingToolError(
-                f"TORCH_CUDA_ARCH_LIST must be like '8.0 9.0+PTX', got {entry!r}"
+                f"TORCH_CUDA_ARCH_LIST must be like '8.0 9.0+PTX' or 'Hopper', got {entry!r}"
             )
-        number = match[1] + match[2]
-        codes = ["sm", "compute"] if match[3] else ["sm"]
+        if f"sm_{match[1]}{match[2]}" not in known:
+            unknown.append(entry)
+            continue
+        number = match[1] + match[2] + match[3]
+        codes = ["sm", "compute"] if match[4] else ["sm"]
         flags += [f"-gencode=arch=compute_{number},code={code}_{number}" for code in codes]
-    return flags
-
-
-def default_architectures(nvcc: str) -> str:
-    """Those that this nvcc knows, the newest with PTX for later GPUs."""
-    known = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=True)
-    names = known.stdout.split()
-    return " ".join(a for a in ARCHITECTURES if f"sm_{a.replace('.', '')}" in names) + "+PTX"
+    if not flags:
+        raise MissingToolError(
+            f"TORCH_CUDA_ARCH_LIST must name one of this nvcc's {', '.join(known)}, got {listed!r}"
+        )
+    if unknown:
+        message = f"this nvcc cannot build {', '.join(unknown)} of TORCH_CUDA_ARCH_LIST: left out"
+        warnings.warn(message, stacklevel=2)
+    return list(dict.fromkeys(flags))
 
 
 def cuda(directory: Path) -> Path:
     """Needs nvcc, but no GPU."""
     nvcc, host = find_nvcc(), host_compiler()
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures(nvcc)
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST")
     compiler = [
         nvcc,
         "-std=c++17",
         "-O3",
         "--fmad=false",
         "--threads=0",
-        *architecture_flags(listed),
+        *architecture_flags(listed, known_architectures(nvcc)),
     ]
     compiler += ["-Xcompiler=-fPIC,-fvisibility=hidden", *(["-ccbin", *host] * (len(host) == 1))]
     objects = {source.stem: (source, []) for source in sorted((CSRC / "cuda").glob("*.cu"))}

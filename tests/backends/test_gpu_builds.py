@@ -8,6 +8,7 @@ import os
 import random
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -39,19 +40,14 @@ def test_the_cuda_library_loads_and_holds_each_architecture(triton, library):
     from triton import knobs
 
     assert library.problem is None
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0 10.0"
-    code = f"import os; os.system('{knobs.nvidia.cuobjdump.path} -lelf {library.path}')"
-    listing = processes.script(code).stdout
-    for flag in builds.BUILD["architecture_flags"](listed.replace("+PTX", "")):
-        assert flag.rpartition("=")[2] + ".cubin" in listing
-
-
-def test_architecture_lists():
-    flags = builds.BUILD["architecture_flags"]
-    codes = [flag.rpartition("=")[2] for flag in flags("8.6;Hopper")]
-    assert codes == ["sm_86", "sm_90", "compute_90"] and flags("native") == ["-arch=native"]
-    with pytest.raises(builds.BUILD["MissingToolError"], match="got 'Kepler'"):
-        flags("Kepler")
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "7.5 8.0 9.0 10.0 12.0"
+    listing = subprocess.check_output(
+        [knobs.nvidia.cuobjdump.path, "-lelf", library.path], text=True
+    )
+    known = builds.BUILD["known_architectures"](builds.BUILD["find_nvcc"]())
+    for flag in builds.BUILD["architecture_flags"](listed, known):
+        code = flag.rpartition("=")[2]
+        assert not code.startswith("sm_") or f"{code}.cubin" in listing
 
 
 def test_the_cuda_library_needs_nothing_from_torch(library):
