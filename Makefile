@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
+WHEEL := $(abspath $(VENV)-wheel)
+CONDA ?= micromamba
 SOURCES := setup.py pyproject.toml pe_kernels/core/interface.py $(wildcard csrc/*.* csrc/*/*.*)
 NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 RESULTS ?= benchmarks/results
 
-.PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report gpu clean
+.PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
+.PHONY: gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -26,7 +29,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	  -k "not (sm_80 or sm_100 or gfx942 or planted)"
 
 test-slow: $(VENV)/libraries
-	$(BIN)/python -m pytest -q --slow -m slow $(ARGS)
+	$(BIN)/python -m pytest -q --only-slow $(ARGS)
 
 lint: $(VENV)/test-packages
 	$(BIN)/ruff check .
@@ -56,20 +59,62 @@ bench: $(VENV)/libraries
 report: $(VENV)/libraries
 	$(BIN)/python -m benchmarks.report
 
-# Uses the torch of $(PYTHON), and no network.
+# conda-forge's compiler links against glibc 2.28, whatever this machine has.
+MACHINE = $(shell uname -m)
+SUBDIR = linux-$(MACHINE:x86_64=64)
+
+wheel: $(WHEEL)/packages
+	rm -rf build/wheel dist
+	CXX=$(WHEEL)/conda/bin/$(MACHINE)-conda-linux-gnu-g++ \
+	  CUDA_HOME=$$(echo $(WHEEL)/lib/python*/site-packages/nvidia/cu13) \
+	  PE_KERNELS_BUILD_CUDA=1 TORCH_CUDA_ARCH_LIST= $(WHEEL)/bin/python -m build --outdir build/wheel
+	PATH=$(WHEEL)/bin:$$PATH auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat \
+	  --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+	$(WHEEL)/bin/auditwheel show dist/*.whl
+	$(WHEEL)/bin/twine check --strict dist/*
+
+# Uses the torch of $(PYTHON), and no network. The most valuable stage comes first, and one that
+# fails or runs out of time does not stop the next. Each is a target too, such as gpu-training.
+STAGES := check training tests benchmarks slow-tests
 ARCHITECTURE = -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')"
-RECORD = $(PYTHON) -m benchmarks.gpu_record $(RESULTS)/gpu-record.json
+DEVICE := cuda
+ON_GPU := -m gpu
+STAGE = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_record --device=$(DEVICE) \
+  $(RESULTS)/gpu-record.json $(@:gpu-%=%) $(PYTHON) $(SIMULATE)
+GPU_TESTS = OMP_NUM_THREADS=1 PE_KERNELS_TEST_ALL=1 $(STAGE) -m pytest -q $(PARALLEL)
+GPU_BENCH = $(STAGE) $(BENCH) --device=$(DEVICE) --update=$(RESULTS)/gpu.json
 
 gpu:
+	$(MAKE) --keep-going --jobs=1 $(STAGES:%=gpu-%)
+
+gpu-library:
 	@$(PYTHON) $(HAS_GPU) || { echo "make gpu needs a GPU, and $(PYTHON) has no torch that sees one"; exit 1; }
 	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) $(ARCHITECTURE)) $(PYTHON) setup.py -q build_ext --inplace
-	$(RECORD) check $(PYTHON) -m pe_kernels check
-	OMP_NUM_THREADS=1 PE_KERNELS_TEST_ALL=1 PYTHONPATH=$(CURDIR):$$PYTHONPATH \
-	  $(RECORD) tests $(PYTHON) -m pytest -q $(PARALLEL) --slow -m gpu
-	$(RECORD) benchmarks $(PYTHON) $(BENCH) --device=cuda --save=$(RESULTS)/gpu.json
+
+gpu-check: gpu-library
+	$(STAGE) -m pe_kernels check
+
+gpu-training: gpu-library
+	$(GPU_BENCH) -m training
+
+gpu-tests: gpu-library
+	$(GPU_TESTS) $(ON_GPU)
+
+gpu-benchmarks: gpu-library
+	$(GPU_BENCH) -m "not training"
+
+gpu-slow-tests: gpu-library
+	$(GPU_TESTS) $(ON_GPU) --only-slow
+
+gpu-rehearsal: $(VENV)/libraries
+	rm -rf build/rehearsal
+	$(MAKE) --keep-going --jobs=1 --old-file=gpu-library $(STAGES:%=gpu-%) \
+	  PYTHON=$(BIN)/python SIMULATE="-m tests.support.rehearse" DEVICE=cpu \
+	  ON_GPU="-k 'cuda or triton'" RESULTS=build/rehearsal
 
 clean:
-	rm -rf $(VENV) $(OLDEST) build *.egg-info pe_kernels/*.so
+	rm -rf $(VENV) $(OLDEST) $(WHEEL) build dist *.egg-info pe_kernels/*.so
 
 $(VENV)/packages: requirements/demo.txt
 	$(PYTHON) -m venv $(VENV)
@@ -83,6 +128,14 @@ $(VENV)/test-packages: requirements/test.txt $(VENV)/packages
 $(OLDEST)/packages: requirements/oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+$(WHEEL)/packages: requirements/wheel.txt requirements/nvcc.txt
+	@command -v $(CONDA) >/dev/null || { echo "make wheel needs micromamba, or CONDA=conda"; exit 1; }
+	$(PYTHON) -m venv --clear $(WHEEL)
+	$(WHEEL)/bin/pip install --quiet $(^:%=-r %)
+	$(CONDA) create --quiet --yes --prefix $(WHEEL)/conda --override-channels --channel conda-forge \
+	  gxx_impl_$(SUBDIR)=12 sysroot_$(SUBDIR)=2.28
 	touch $@
 
 # The demo does not wait for the CUDA library: on a GPU, Triton serves it.

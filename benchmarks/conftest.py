@@ -1,5 +1,6 @@
 """Options of the benchmark suite, and its printed and saved results."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     parser.addoption("--skip", default="", help="contenders to leave out, separated by commas")
     parser.addoption("--save", type=Path, help="write the results to this JSON file")
+    parser.addoption("--update", type=Path, help="put each result into this file as it is measured")
 
 
 @pytest.fixture
-def rows(pytestconfig: pytest.Config) -> list[dict[str, Any]]:
-    return pytestconfig.stash.setdefault(ROWS, [])
+def rows(pytestconfig: pytest.Config, device: torch.device) -> Iterator[list[dict[str, Any]]]:
+    new: list[dict[str, Any]] = []
+    yield new
+    pytestconfig.stash.setdefault(ROWS, []).extend(new)
+    if new and (path := pytestconfig.getoption("--update")):
+        results.update(path, device, new)
 
 
 @pytest.fixture

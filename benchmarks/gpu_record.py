@@ -5,8 +5,11 @@
 runs one stage of ``make gpu``, and records in FILE how it ended and a hash of each GPU source.
 """
 
+import argparse
+import contextlib
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +21,8 @@ from benchmarks import results
 
 ROOT = Path(__file__).parent.parent
 SAVED = results.DIRECTORY / "gpu-record.json"
-STAGES = ("check", "tests", "benchmarks")
+STAGES = ("check", "training", "tests", "benchmarks", "slow-tests")
+SECONDS = 510  # for a stage: with the build before it, that is inside ten minutes
 PARTS = {
     "CUDA kernels": ["csrc/*.h", "csrc/cuda/*", "csrc/build.py"],
     "Triton kernels": ["pe_kernels/backends/triton/*.py"],
@@ -40,15 +44,39 @@ def hashes(root: Path = ROOT) -> dict[str, dict[str, str]]:
     }
 
 
-def record(path: Path, stage: str, command: list[str], machine: Record) -> int:
+def _run(command: list[str], seconds: float) -> int | None:
+    """The exit status, or None if time ran out. pytest stops its workers on an interrupt."""
+    with subprocess.Popen(command) as process:
+        try:
+            return process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            process.kill()
+            return None
+
+
+def record(
+    path: Path, stage: str, command: list[str], machine: Record, seconds: float = SECONDS
+) -> int:
+    """A stage is on record as cut off until it ends, in case this process is killed with it."""
     if stage not in STAGES:
         raise ValueError(f"stage must be one of {STAGES}, got {stage!r}")
-    sources = hashes()
-    status = subprocess.run(command, check=False).returncode
     saved = results.load(path) if path.exists() else {"format": results.FORMAT, "stages": {}}
-    saved["stages"][stage] = {"machine": machine, "passed": status == 0, "sources": sources}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
+    sources = hashes()
+
+    def write(**outcome: bool) -> None:
+        saved["stages"][stage] = {"machine": machine, **outcome, "sources": sources}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
+
+    write(passed=False, cut_off=True)
+    status = _run(command, seconds)
+    if status is None:
+        print(f"{stage} was cut off after {seconds:g} seconds", file=sys.stderr)
+        return 1
+    write(passed=status == 0)
     return status
 
 
@@ -57,7 +85,8 @@ def verdict(run: Record | None, part: str, current: dict[str, str]) -> str:
         return "not run"
     if run["sources"].get(part) != current:
         return "not run as it stands"
-    return f"{'passed' if run['passed'] else 'failed'} on {run['machine']['hardware']}"
+    outcome = "cut off" if run.get("cut_off") else "passed" if run["passed"] else "failed"
+    return f"{outcome} on {run['machine']['hardware']}"
 
 
 def table(path: Path = SAVED, root: Path = ROOT) -> str:
@@ -69,6 +98,15 @@ def table(path: Path = SAVED, root: Path = ROOT) -> str:
     return results.table(["Code", *STAGES], rows, 1 + len(STAGES))
 
 
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("stage", choices=STAGES)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    return record(args.file, args.stage, args.command, results.machine(args.device))
+
+
 if __name__ == "__main__":
-    file, stage, *command = sys.argv[1:]
-    sys.exit(record(Path(file), stage, command, results.machine(torch.device("cuda"))))
+    sys.exit(main())

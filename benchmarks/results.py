@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import operator
 import os
 import platform
 import re
@@ -52,6 +53,14 @@ def save(path: Path, device: torch.device, rows: list[dict[str, Any]]) -> None:
     lines = ",\n".join(json.dumps(row) for row in rows)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'{head[:-1]}, "rows": [\n{lines}\n]}}\n')
+
+
+def update(path: Path, device: torch.device, rows: list[dict[str, Any]]) -> None:
+    """Saves ``rows`` with the file's others, if those are from the same kind of machine."""
+    saved = load(path) if path.exists() else {}
+    older = saved["rows"] if saved.get("machine") == machine(device) else []
+    case = operator.itemgetter("suite", "workload", "dtype", "pass")
+    save(path, device, list({case(row): row for row in (*older, *rows)}.values()))
 
 
 def load(path: Path) -> dict[str, Any]:

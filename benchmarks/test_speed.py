@@ -47,8 +47,21 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         for dtype in dtypes
         for direction in directions
     ]
-    ids = ["-".join(map(str, case)).replace(" ", "_") for case in cases]
-    metafunc.parametrize(("suite", "work", "dtype", "direction"), cases, ids=ids)
+    parameters = [
+        pytest.param(
+            *case,
+            id="-".join(map(str, case)).replace(" ", "_"),
+            marks=[pytest.mark.training] * (case[3] == "backward" or is_fused(case[1])),
+        )
+        for case in cases
+    ]
+    metafunc.parametrize(("suite", "work", "dtype", "direction"), parameters)
+
+
+def is_fused(work: workloads.Workload) -> bool:
+    if isinstance(work, workloads.Embed):
+        return work.dropout > 0
+    return isinstance(work, workloads.NormRotate)
 
 
 def take_turns(
@@ -129,6 +142,7 @@ def test_speed(
     rows.append(row)
 
 
+@pytest.mark.training
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 def test_share_of_a_training_step(
     benchmark: Any, rows: list[dict[str, Any]], pytestconfig: pytest.Config, device: torch.device
@@ -142,6 +156,7 @@ def test_share_of_a_training_step(
     rows.append(row)
 
 
+@pytest.mark.training
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradient_accumulation(

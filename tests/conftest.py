@@ -6,15 +6,19 @@ from tests.support import backends
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--only-slow", action="store_true", help="run those and no others")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    only_slow = config.getoption("--only-slow")
+    if only_slow:
+        items[:] = [item for item in items if item.get_closest_marker("slow")]
     for item in items:
         # One worker runs those that fill the memory, and those that share one launch of ranks.
         if "past_2_to_the_31" in item.name or item.name.startswith("test_ranks["):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        if item.get_closest_marker("slow") and not (only_slow or config.getoption("--slow")):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
         if item.get_closest_marker("gpu") and not backends.GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

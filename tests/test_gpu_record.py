@@ -5,8 +5,9 @@ import shutil
 import sys
 
 import pytest
+import torch
 
-from benchmarks import gpu_record
+from benchmarks import gpu_record, results
 from tests.support.builds import ROOT
 
 MACHINE = {"hardware": "Some GPU"}
@@ -37,10 +38,29 @@ def test_a_run_counts_only_for_the_sources_that_it_saw(tmp_path, change):
         assert gpu_record.record(path, stage, command, MACHINE) == status
     for folder in ("csrc", "pe_kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
-    ran = "| passed on Some GPU | failed on Some GPU | not run |"
+    ran = "| passed on Some GPU | not run | failed on Some GPU | not run | not run |"
     assert gpu_record.table(path, tmp_path).count(ran) == 3
 
     file = tmp_path / "csrc/cuda" / ("new.cu" if change == "add" else "add.cu")
     file.unlink() if change == "remove" else file.write_text("// changed")
     table = gpu_record.table(path, tmp_path)
     assert table.count(ran) == 2 and "| CUDA kernels | not run as it stands |" in table
+
+
+def test_a_stage_that_runs_out_of_time_is_stopped_and_says_so(tmp_path):
+    path, command = tmp_path / "record.json", [sys.executable, "-c", "import time; time.sleep(600)"]
+    assert gpu_record.record(path, "training", command, MACHINE, seconds=0.2) == 1
+    assert gpu_record.table(path).count("| not run | cut off on Some GPU | not run |") == 3
+
+
+def test_a_stage_keeps_the_rows_of_other_stages_but_not_of_other_machines(tmp_path):
+    def row(workload, time):
+        case = {"suite": "main", "workload": workload, "dtype": "float32", "pass": "forward"}
+        return {**case, "microseconds": {"cuda": [time] * 3}}
+
+    path, cpu = tmp_path / "gpu.json", torch.device("cpu")
+    shutil.copy(ROOT / "tests/stored/0.1.0/benchmark.json", path)
+    path.write_text(path.read_text().replace('"hardware": "', '"hardware": "Another '))
+    for each in (row("a", 1), row("b", 2), row("a", 3)):
+        results.update(path, cpu, [each])
+    assert results.load(path)["rows"] == [row("a", 3), row("b", 2)]

@@ -4,16 +4,20 @@ PE_KERNELS_TEST_PYTHONS lists more interpreters to try, such as "python3.10 pyth
 """
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
-from tests.support.builds import ROOT
+from tests.support.builds import ROOT, lacking
+from tests.test_docs import BLOCKS
 
 pytestmark = pytest.mark.slow
-TORCH = "torch==2.13.0"
+OLDEST, TORCH, NEWEST = "torch==2.11.0", "torch==2.13.0", "torch==2.14.1"
 
 
 def run(*command, cwd, **environment):
@@ -28,11 +32,13 @@ def run(*command, cwd, **environment):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """The wheel is built from the sdist, and both from what git has committed."""
+    """What `make wheel` makes of what git has committed."""
+    if shutil.which(os.environ.get("CONDA", "micromamba")) is None:
+        lacking("make wheel needs micromamba")
     folder = tmp_path_factory.mktemp("sources")
     run("git", "clone", ROOT, "clone", cwd=folder)
-    run(sys.executable, "-m", "build", "--outdir", folder, "clone", cwd=folder)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-py3-none-*.whl")
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=folder / "clone")
+    (sdist,), (wheel,) = (folder.glob(f"clone/dist/*.{end}") for end in ("tar.gz", "whl"))
     return {"sdist": sdist, "wheel": wheel, "git": f"git+{(folder / 'clone').as_uri()}"}
 
 
@@ -48,25 +54,44 @@ def environment(tmp_path):
     shutil.rmtree(tmp_path)  # a CUDA build of torch is 5 GB
 
 
-@pytest.mark.parametrize("isolated", [True, False])
-@pytest.mark.parametrize("source", ["sdist", "wheel", "git"])
-def test_install(sources, environment, source, isolated):
-    python = environment(TORCH, *([] if isolated else ["setuptools>=77", "ninja"]))
-    flags = [] if isolated else ["--no-build-isolation", "--no-deps"]
-    python("-m", "pip", "install", "--no-cache-dir", *flags, sources[source])
+def assert_works(python):
     assert "cpp        ok" in python("-m", "pe_kernels", "check")
+    assert BLOCKS[ROOT / "README.md"]
+    python("-W", "error:pe_kernels", "-c", "\n".join(BLOCKS[ROOT / "README.md"]))
 
 
-PAIRS = [(sys.executable, torch) for torch in ("torch==2.11.0", "torch==2.14.1")]
-PAIRS += [
-    (python, "torch==2.11.0") for python in os.environ.get("PE_KERNELS_TEST_PYTHONS", "").split()
-]
+def test_the_wheel_holds_both_libraries_and_no_path_of_its_builder(sources):
+    wheel = sources["wheel"]
+    assert wheel.name.endswith(f"-py3-none-manylinux_2_28_{platform.machine()}.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = [archive.read(f"pe_kernels/libpe_{kind}.so") for kind in ("cpu", "cuda")]
+    for library in libraries:
+        assert bytes(wheel.parents[1]) not in library
+        assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", library))) <= 28
 
 
-@pytest.mark.parametrize(("interpreter", "torch"), PAIRS)
-def test_one_wheel_serves_every_torch_and_python(sources, environment, interpreter, torch):
-    python = environment(torch, sources["wheel"], python=interpreter)
-    assert "cpp        ok" in python("-m", "pe_kernels", "check")
+@pytest.mark.parametrize("torch", [OLDEST, NEWEST])
+def test_each_source_installs_and_runs_the_readme(sources, environment, torch):
+    python = environment(torch)
+    for name, source in sources.items():
+        python("-m", "pip", "install", "--no-cache-dir", source)
+        assert_works(python)
+        if name == "wheel":
+            code = "from pe_kernels.backends import cuda; cuda.BACKEND.library.functions"
+            python("-c", code)
+        python("-m", "pip", "uninstall", "--yes", "pe_kernels")
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_without_build_isolation(sources, environment, source):
+    python = environment(TORCH, "setuptools>=77", "ninja")
+    python("-m", "pip", "install", "--no-cache-dir", "--no-build-isolation", sources[source])
+    assert_works(python)
+
+
+@pytest.mark.parametrize("other", os.environ.get("PE_KERNELS_TEST_PYTHONS", "").split())
+def test_one_wheel_serves_every_python(sources, environment, other):
+    assert_works(environment(OLDEST, sources["wheel"], python=other))
 
 
 def test_without_any_compiler(sources, environment):

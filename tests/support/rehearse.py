@@ -1,0 +1,49 @@
+"""Runs a stage of `make gpu` with no GPU: on the simulated backends, and with small shapes.
+
+    python -m tests.support.rehearse -m MODULE ARGUMENTS...
+
+It shows that the stage runs and saves its results. Its times mean nothing.
+"""
+
+import dataclasses
+import runpy
+import sys
+
+import torch
+
+from benchmarks import accumulation, contenders, measure, step, workloads
+from examples.model import Size
+from pe_kernels import backends as selection
+from tests.support import backends
+
+
+def small(work):
+    sizes = {"batch": 2, "length": 3, "vocabulary": 50, "q_heads": 2, "k_heads": 2}
+    fields = vars(work)
+    sizes = {name: min(size, fields[name]) for name, size in sizes.items() if name in fields}
+    if fields.get("dropout"):
+        sizes["length"] = 32  # enough elements to show the rate
+    if fields["per_row"]:
+        sizes["length"] = 8  # room for padding
+    return dataclasses.replace(work, **sizes)
+
+
+def main():
+    _, flag, module, *arguments = sys.argv
+    assert flag == "-m" and not backends.GPU, "give -m MODULE, on a machine with no GPU"
+    for works in (workloads.MAIN, workloads.VARIANTS, workloads.ONE_TOKEN, workloads.LENGTHS):
+        works[:] = dict.fromkeys(map(small, works))
+    accumulation.WORK = small(accumulation.WORK)
+    size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
+    step.SETTINGS["cpu"] = (2, size, torch.float32)
+    wall_seconds = measure.wall_seconds
+    measure.wall_seconds = lambda run, device, calls=1: wall_seconds(run, device)
+    for by_device in (contenders.OURS, selection._PREFERENCE):
+        by_device["cpu"] = by_device["cuda"]
+    with backends.activate("triton"), backends.activate("cuda"), selection.use_backend("auto"):
+        sys.argv[:] = [module, *arguments]
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()
