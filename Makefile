@@ -38,7 +38,7 @@ lint: $(VENV)/test-packages
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 sanitize: $(VENV)/libraries
-	$(BIN)/python -m pytest -q tests/backends/test_other_builds.py -k sanitizers
+	$(BIN)/python -m pytest -q --slow tests/backends/test_other_builds.py -k sanitizers
 
 stress: $(VENV)/libraries
 	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \

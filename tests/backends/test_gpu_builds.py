@@ -31,7 +31,10 @@ def library():
     return cuda.BACKEND.library
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+OTHER_TARGETS = [pytest.param(t, marks=pytest.mark.slow) for t in ("sm_80", "sm_100", "gfx942")]
+
+
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_TARGETS])
 def test_triton_launchers_compile(triton, target):
     processes.python("-m", "tests.support.compile_triton", target)
 
@@ -91,6 +94,7 @@ def test_division_by_multiplication_is_exact(value, bits):
         assert 2 * n * magic >> bits >> shift == n // value
 
 
+@pytest.mark.slow
 def test_the_host_simulation_catches_a_planted_indexing_fault(tmp_path):
     csrc = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
     source = csrc / "cuda/pairs.cuh"

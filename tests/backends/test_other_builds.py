@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import builds, processes
 
+pytestmark = pytest.mark.slow
 SUITE = [
     "tests/backends/test_differential.py",
     "tests/backends/test_sizes.py",
