@@ -3,15 +3,15 @@
 import inspect
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import pe_kernels as pe
-from benchmarks import results
+from benchmarks import gpu_record, results
+from tests.support import stored
 
-STORED = Path(__file__).with_name("stored")
+VERSIONS = sorted(each.name for each in stored.FOLDER.iterdir())
 PLACE = "positions=None, offset=0"
 SIGNATURES = {
     "embed": f"ids, weight, encoding, *, {PLACE}, seq_dim=-1, scale=1.0, padding_idx=None, "
@@ -103,53 +103,41 @@ def test_op_schemas(schema):
     assert str(op._schema) == f"pe_kernels::{schema}"
 
 
-def build():
-    """One of everything that can be stored."""
-    rope = pe.Rotary(4, layout="interleaved")
-    return torch.nn.ModuleDict(
-        {
-            "learned": pe.Embedding(5, 8, pe.Learned(9, 8), scale=2.0, padding_idx=0),
-            "sinusoidal": pe.Embedding(
-                5, 8, pe.Sinusoidal(8, layout="half", shift=1, cos_first=True)
-            ),
-            "rotary": pe.Rotary(4, layout="half", frequencies=[1, -0.3], gain=1.5, start=-4),
-            "axial": pe.Axial(rope, rope, axes=(1, 0)),
-            "normalized": pe.Normalized(7),
-            "alibi": pe.ALiBi(3),
-            "relative": pe.RelativeBias(3, num_buckets=8, max_distance=20, bidirectional=False),
-        }
-    )
-
-
-IDS = torch.tensor([[0, 3, 4, 1]])
-
-
-def run(model):
-    x = model["learned"](IDS, offset=2) + model["sinusoidal"](IDS, offset=2**30)
-    x = model["axial"](model["rotary"](x, offset=77), positions=pe.positions.grid(2, 2))
-    biases = model["alibi"](2, 30, offset=28) + model["relative"](2, 30, offset=28)
-    return [model["normalized"](x).detach(), biases.detach()]
-
-
-@pytest.mark.parametrize("version", sorted(each.name for each in STORED.iterdir()))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_stored_files_still_load(version):
     """Each folder was written by the release that it is named after."""
-    folder = STORED / version
-    expected, fresh = torch.load(folder / "results.pt"), build()
+    folder = stored.FOLDER / version
+    expected, fresh = torch.load(folder / "results.pt"), stored.build()
     fresh.load_state_dict(torch.load(folder / "state_dict.pt"))
-    torch.testing.assert_close(run(fresh), expected)
-    torch.testing.assert_close(run(torch.load(folder / "module.pt", weights_only=False)), expected)
+    for model in (fresh, torch.load(folder / "module.pt", weights_only=False)):
+        torch.testing.assert_close(stored.run(model), expected)
     program = torch.export.load(folder / "program.pt2").module()
-    torch.testing.assert_close(program(IDS), fresh["sinusoidal"](IDS))
+    torch.testing.assert_close(program(stored.IDS), fresh["sinusoidal"](stored.IDS))
     assert results.load(folder / "benchmark.json")["rows"][0]["microseconds"]["cpp"][1] > 0
 
 
-@pytest.mark.parametrize("version", sorted(each.name for each in STORED.iterdir()))
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_stored_layers_still_train(version):
+    folder, fresh = stored.FOLDER / version, stored.Layer()
+    fresh.load_state_dict(torch.load(folder / "layer_state_dict.pt"))
+    layers = [torch.load(folder / f"{x}.pt", weights_only=False) for x in ("layer", "layer_graph")]
+    for layer in (fresh, *layers, torch.export.load(folder / "layer.pt2").module()):
+        torch.testing.assert_close(stored.run_layer(layer), torch.load(folder / "layer_results.pt"))
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_stored_gpu_records_still_load(version):
+    assert "not run as it stands" in gpu_record.table(stored.FOLDER / version / "gpu-record.json")
+
+
+@pytest.mark.filterwarnings("error:.*as stock")
+@pytest.mark.parametrize("version", VERSIONS)
 def test_stored_patched_models_still_load(version):
     """Between them they hold every role and schedule."""
     pytest.importorskip("transformers")
-    stored = torch.load(STORED / version / "patched.pt", weights_only=False)
-    for model, names, inputs, expected in stored.values():
+    pytest.importorskip("diffusers")
+    models = torch.load(stored.FOLDER / version / "patched.pt", weights_only=False)
+    for model, names, inputs, expected in models.values():
         for each in (model, pickle.loads(pickle.dumps(model))):
             torch.testing.assert_close(each(**inputs)[0], expected, rtol=0, atol=1e-5)
             assert pe.hf.unpatch(each) == names

@@ -21,43 +21,46 @@ def _streams():
     }
 
 
-def flux():
-    model = diffusers.FluxTransformer2DModel(**_JOINT, num_single_layers=1, pooled_projection_dim=8)
+def flux(**sizes):
+    options = _JOINT | {"num_single_layers": 1, "pooled_projection_dim": 8}
+    model = diffusers.FluxTransformer2DModel(**options | sizes)
     ids = {"img_ids": grid(1, 3, 5) * 1.5, "txt_ids": torch.zeros(6, 3)}
     return model, _streams() | ids | {"pooled_projections": torch.randn(2, 8)}
 
 
-def flux2():
+def flux2(**sizes):
     options = _JOINT | {"axes_dims_rope": (8, 8, 8, 8), "timestep_guidance_channels": 8}
-    model = diffusers.Flux2Transformer2DModel(**options, num_single_layers=1)
+    model = diffusers.Flux2Transformer2DModel(**options | sizes, num_single_layers=1)
     ids = {"img_ids": grid(1, 3, 5, 1)[None] + 10, "txt_ids": grid(1, 1, 1, 6)[None]}
     return model, _streams() | ids | {"guidance": torch.rand(2)}
 
 
-def wan():
+def wan(**sizes):
     model = diffusers.WanTransformer3DModel(
-        **_BLOCKS, out_channels=4, text_dim=8, freq_dim=8, ffn_dim=8
+        **_BLOCKS | sizes, out_channels=4, text_dim=8, freq_dim=8, ffn_dim=8
     )
     return model, _streams() | {"hidden_states": torch.randn(2, 4, 2, 6, 10)}
 
 
-def qwen_image():
-    model = diffusers.QwenImageTransformer2DModel(**_JOINT | {"num_layers": 2}, out_channels=1)
+def qwen_image(**sizes):
+    options = _JOINT | {"num_layers": 2, "out_channels": 1}
+    model = diffusers.QwenImageTransformer2DModel(**options | sizes)
     return model, _streams() | {"img_shapes": [[(1, 3, 3), (1, 2, 3)]] * 2}
 
 
-def qwen2_vl():
+def qwen2_vl(**sizes):
     options = {"depth": 2, "embed_dim": 48, "hidden_size": 8, "num_heads": 3, "patch_size": 2}
-    config = transformers.Qwen2VLVisionConfig(**options, initializer_range=0.2)
+    config = transformers.Qwen2VLVisionConfig(**options | sizes, initializer_range=0.2)
     model = transformers.models.qwen2_vl.modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel
-    sizes = torch.tensor([[1, 4, 6], [2, 2, 4]])
-    return model(config), {"hidden_states": torch.randn(40, 24), "grid_thw": sizes}
+    grids = torch.tensor([[1, 4, 6], [2, 2, 4]])
+    return model(config), {"hidden_states": torch.randn(40, 24), "grid_thw": grids}
 
 
-def dinov3():
+def dinov3(**sizes):
     options = {"hidden_size": 48, "num_attention_heads": 3, "intermediate_size": 8, "patch_size": 2}
     options |= {"pos_embed_shift": 0.3, "pos_embed_jitter": 1.5, "initializer_range": 0.2}
-    config = transformers.DINOv3ViTConfig(**options, num_hidden_layers=2, num_register_tokens=4)
+    options |= {"num_hidden_layers": 2, "num_register_tokens": 4}
+    config = transformers.DINOv3ViTConfig(**options | sizes)
     return transformers.DINOv3ViTModel(config), {"pixel_values": torch.randn(2, 3, 6, 10)}
 
 
@@ -72,8 +75,8 @@ FAMILIES = {
 }
 
 
-def build(family):
-    model, inputs = family()
+def build(family, **sizes):
+    model, inputs = family(**sizes)
     for name, weight in model.named_parameters():
         if "norm_" in name and "attn" in name:  # sharp attention shows a wrong angle
             weight.data.mul_(2)
