@@ -65,8 +65,8 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
       steps = divide_up(x.length, items.walk);
       at_once = 1;
     } else if (own_heads == 1) {
-      items.walk = walk_for(grid.threads_x * rows, busy_threads);
-      groups = divide_up(x.heads, items.walk);
+      groups = divide_up(x.heads, walk_for(grid.threads_x * rows, busy_threads));
+      items.walk = divide_up(x.heads, groups);  // a thread computes all of its walk, live or not
     }
     order_items(&items, x.batch, steps, groups, x.out_head < x.out_seq, 64);
     items.share = 1.0f / (a.g.width * (a.across_heads ? x.heads : 1));

@@ -9,12 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pe_kernels.backends import gpus
 from pe_kernels.core import private
 
 Build = Callable[..., tuple[Tensor, ...]]
 
 # A graph replays with raw addresses, and nothing tells us when the last one is gone.
 _captured: set["Constants"] = set()
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with gpus.on(device):  # torch asks the current GPU
+        return torch.cuda.is_current_stream_capturing()
 
 
 class Constants:
@@ -31,7 +37,7 @@ class Constants:
             for tensor in self.tensors:
                 tensor.record_stream(torch.cuda.current_stream(index))
             self._streams.add(stream)
-        if stream and torch.cuda.is_current_stream_capturing():
+        if stream and _is_capturing(self.tensors[0].device):
             _captured.add(self)
         return stream
 
@@ -45,8 +51,11 @@ def resident(build: Build, device: torch.device, *args: Any) -> Constants:
     if device.type != "cuda":
         with torch.inference_mode(False):
             return Constants(build(device, *args))
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("an encoding must be called once before a CUDA graph captures it")
+    if _is_capturing(device):
+        raise RuntimeError(
+            "an encoding must be called once before a CUDA graph captures it, and in the same "
+            "way: turning in place, move and cos_sin may each need constants of their own"
+        )
     # mode="reduce-overhead" sends this thread's allocations to a pool that it later reuses.
     # An executor would refuse the work once the main thread has returned.
     result: Future[tuple[Tensor, ...]] = Future()

@@ -163,9 +163,11 @@ def _side(
         grad_at = b * operand.grad_batch + s * operand.grad_seq + h * operand.grad_head
 
         for _ in range(count):
-            values = ()  # type: tuple[tl.tuple, ...]
+            values, loaded = (), ()  # type: tuple[tl.tuple, ...], tuple[tl.tuple, ...]
             for r in tl.static_range(len(RUNS)):
                 values += (_load(x + at * V.align, live, RUNS[r]),)
+                if grad is not None:  # no load moves up past the barriers of a mean
+                    loaded += (_load(grad + grad_at * V.align, live, RUNS[r]),)
             square = _mean(values, values, share.fraction, SHAPE) + eps
             factor = tl.where(square < SMALLEST_SQUARE, 0.0, tl.rsqrt(square))
             if grad is None:
@@ -174,8 +176,7 @@ def _side(
             else:
                 grads = ()  # type: tuple[tl.tuple, ...]
                 for r in tl.static_range(len(RUNS)):
-                    grad_u, grad_v = _load(grad + grad_at * V.align, live, RUNS[r])
-                    grads += (_turn(grad_u, grad_v, angles[r], RUNS[r]),)
+                    grads += (_turn(loaded[r][0], loaded[r][1], angles[r], RUNS[r]),)
                 if partials is not None:
                     sums = _add_products(sums, grads, values, factor)
                 if out is not None:
