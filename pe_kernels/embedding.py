@@ -20,9 +20,9 @@ _USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool 
 def check_encoding(encoding: object) -> None:
     """Whether a lookup can take it."""
     if isinstance(encoding, Encoding):
-        if encoding._seq_dim is not None:
+        if encoding._pe_seq_dim is not None:
             raise ValueError(
-                f"encoding must have no seq_dim of its own, got {encoding._seq_dim}: a lookup "
+                f"encoding must have no seq_dim of its own, got {encoding._pe_seq_dim}: a lookup "
                 "counts the dims of its ids, so give seq_dim to the lookup"
             )
     elif isinstance(encoding, nn.Module):
@@ -46,8 +46,8 @@ def describe_options(module: Any) -> list[str]:
     options = {
         f"scale={module.scale:g}": module.scale != 1,
         "encode_padding=False": not module.encode_padding,
-        f"dropout={module._dropout:g}": module._dropout,
-        f"seq_dim={module._seq_dim}": module._seq_dim is not None,
+        f"dropout={module._pe_dropout:g}": module._pe_dropout,
+        f"seq_dim={module._pe_seq_dim}": module._pe_seq_dim is not None,
     }
     return [text for text, differs in options.items() if differs]
 
@@ -102,7 +102,7 @@ def embed(
     is_fusable = type(weight) in (nn.Parameter, Tensor) or not modules.is_quantised(weight)
     if encoding is None:
         text, table = NONE, None
-    elif not isinstance(encoding, Encoding) or encoding._seq_dim is not None:
+    elif not isinstance(encoding, Encoding) or encoding._pe_seq_dim is not None:
         check_encoding(encoding)  # raises
     elif is_fusable := is_fusable and encoding._is_fusable():
         text, table = encoding._text, encoding._learned_rows()
@@ -140,9 +140,10 @@ class Embedding(modules.Module, nn.Embedding):
         torch.Size([1, 3, 16])
     """
 
-    # Defaults for older pickles. A subclass may have attributes of its own by the public names.
-    _dropout = 0.0
-    _seq_dim: int | None = None
+    # Defaults for older pickles. A subclass may have attributes of its own by plainer names.
+    _pe_dropout = 0.0
+    _pe_seq_dim: int | None = None
+    _pe_unused = ("scale_grad_by_freq",)
 
     embed_scale = modules.Derived[float](lambda embedding: embedding.scale)  # PEFT reads it
 
@@ -173,8 +174,8 @@ class Embedding(modules.Module, nn.Embedding):
         self.encoding = encoding
         self.scale = checks.real("scale", scale)
         self.encode_padding = checks.flag("encode_padding", encode_padding)
-        self._dropout = checks.probability("dropout", dropout)
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_dropout = checks.probability("dropout", dropout)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -199,10 +200,11 @@ class Embedding(modules.Module, nn.Embedding):
             encode_padding=encode_padding,
             sparse=sparse,
             device="meta",
-            dropout=dropout,
         )
         embedding.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
-        embedding._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        # The constructor of a subclass may lack these two, or mean something else by them.
+        embedding._pe_dropout = checks.probability("dropout", dropout)
+        embedding._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
         return embedding
 
     def forward(
@@ -214,8 +216,8 @@ class Embedding(modules.Module, nn.Embedding):
         seq_dim: int | None = None,
     ) -> Tensor:
         """``embed`` with this module's weight, encoding and options."""
-        if self._seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        if self._pe_seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
         return embed(
             ids,
             self.weight,
@@ -227,7 +229,7 @@ class Embedding(modules.Module, nn.Embedding):
             padding_idx=self.padding_idx,
             encode_padding=self.encode_padding,
             sparse=self.sparse,
-            dropout=self._dropout if self.training else 0.0,
+            dropout=self._pe_dropout if self.training else 0.0,
         )
 
     def extra_repr(self) -> str:
@@ -236,10 +238,10 @@ class Embedding(modules.Module, nn.Embedding):
     @property
     def max_norm(self) -> None:
         """None. Every tool that rebuilds a lookup from its weight reads it, so reading warns."""
-        if self.encoding is not None or self.scale != 1 or self._dropout:
+        if self.encoding is not None or self.scale != 1 or self._pe_dropout:
             encoding = self.encoding
             only_adds = encoding is None or (not encoding._rotates and encoding._is_fusable())
-            _warn_of_rebuilding(only_adds and not (self.training and self._dropout))
+            _warn_of_rebuilding(only_adds and not (self.training and self._pe_dropout))
 
     @max_norm.setter
     def max_norm(self, value: object) -> None:

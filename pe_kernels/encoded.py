@@ -34,6 +34,10 @@ class Encoded(modules.Module):
         (torch.Size([1, 3, 16]), ['lookup.weight'])
     """
 
+    # Of the last lookup that had them. What a tool puts in its place may not.
+    _width: int | None = None
+    _padding_idx: Any = None
+
     def __init__(
         self,
         lookup: nn.Module,
@@ -47,19 +51,15 @@ class Encoded(modules.Module):
         super().__init__()
         if not isinstance(lookup, nn.Module):
             raise checks.wrong_type("lookup", lookup, "a module, such as an nn.Embedding")
-        # What a tool puts in the lookup's place may lack these.
-        self._width = _width_of(lookup, None)
-        inner = (each.padding_idx for each in lookup.modules() if hasattr(each, "padding_idx"))
-        self._padding_idx: Any = next(inner, None)
+        self.lookup = lookup
         check_encoding(encoding)
         if self._width is not None:
             check_width(encoding, self._width)
-        self.lookup = lookup
         self.encoding = encoding
         self.scale = checks.real("scale", scale)
         self.encode_padding = checks.flag("encode_padding", encode_padding)
-        self._dropout = checks.probability("dropout", dropout)
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_dropout = checks.probability("dropout", dropout)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @property
     def weight(self) -> Any:
@@ -69,8 +69,12 @@ class Encoded(modules.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             self.lookup.weight = value
-        else:
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, value)
+        if name == "lookup" and isinstance(value, nn.Module):
+            self._width = _width_of(value, self._width)
+            inner = (each.padding_idx for each in value.modules() if hasattr(each, "padding_idx"))
+            self._padding_idx = next(inner, self._padding_idx)
 
     def forward(
         self,
@@ -82,9 +86,9 @@ class Encoded(modules.Module):
     ) -> Tensor:
         """The arguments are those of ``embed``."""
         lookup: Any = self.lookup
-        encoding, dropout = self.encoding, self._dropout if self.training else 0.0
-        if self._seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        encoding, dropout = self.encoding, self._pe_dropout if self.training else 0.0
+        if self._pe_seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
         if _is_plain(lookup):
             return embed(
                 ids,

@@ -97,17 +97,19 @@ def norm_rotate(
             raise checks.wrong_type("encoding", encoding, _ENCODINGS)
         if not encoding._rotates:
             raise TypeError(f"encoding must be {_ENCODINGS}, got an Axial of Sinusoidal")
-        if encoding._seq_dim is not None:
-            seq = leaves.or_own(seq_dim, encoding._seq_dim)
+        if encoding._pe_seq_dim is not None:
+            seq = leaves.or_own(seq_dim, encoding._pe_seq_dim)
         text = encoding._text
     if encoding is None or encoding._is_fusable():
         arguments = (q, k, q_weight, k_weight, text, positions, offset, seq, *norm)
         if out is None:
             return leaves.norm_rotate(*arguments)
         return leaves.norm_rotate_out(out, *arguments)
-    normed = [
-        leaves.norm_rotate(x, None, weight, None, NONE, None, 0, seq, *norm)
-        for x, weight in ((q, q_weight), (k, k_weight))
-        if x is not None
-    ]
+    if k is None:
+        normed = [leaves.norm_rotate(q, None, q_weight, k_weight, NONE, None, 0, seq, *norm)]
+    else:  # apart, since their widths may differ
+        normed = [
+            leaves.norm_rotate(x, None, weight, None, NONE, None, 0, seq, *norm)
+            for x, weight in ((q, q_weight), (k, k_weight))
+        ]
     return encoding(*normed, **unfused.given(positions, offset, seq_dim, out))  # type: ignore[no-any-return]

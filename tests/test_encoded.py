@@ -193,3 +193,34 @@ def test_a_lookup_that_projects_its_rows():
 
     lookup, encoding, ids = Factorised(7, 4), pe.Sinusoidal(8), torch.tensor([[1, 5, 2]])
     assert torch.equal(pe.Encoded(lookup, encoding)(ids), encoding(lookup(ids)))
+
+
+def test_a_subclass_may_hand_itself_to_the_fused_functions():
+    weight, q = torch.randn(6, 8), torch.randn(2, 5, 8)
+
+    class Looking(pe.Sinusoidal):
+        def forward(self, ids):
+            return pe.embed(ids, weight, self)
+
+    class Norming(pe.Rotary):
+        def forward(self, x):
+            return pe.norm_rotate(x, None, self)
+
+    assert_close(Looking(8)(IDS), pe.Sinusoidal(8)(weight[IDS]))
+    expected = pe.Rotary(8, layout="half")(nn.functional.rms_norm(q, [8], eps=1e-6))
+    assert_close(Norming(8, layout="half")(q), expected)
+
+
+def test_a_new_lookup_brings_its_own_padding_and_width():
+    model = pe.Encoded(nn.Embedding(6, 4), pe.Normalized(5), encode_padding=False)
+    model.lookup = nn.Embedding(6, 8, padding_idx=3)
+    expected = model(IDS)
+    model.lookup = nn.Sequential(model.lookup)
+    assert_close(model(IDS), expected)
+    assert not expected[IDS == 3].any()
+
+
+def test_a_hooked_encoding_does_not_hide_a_weight_without_its_input():
+    rope = hooked(pe.Rotary(8, layout="half"))
+    with pytest.raises(ValueError, match="k_weight"):
+        pe.norm_rotate(torch.randn(5, 8), None, rope, None, torch.ones(8))

@@ -1,10 +1,13 @@
 """How our modules meet users' subclasses, and tools that wrap or script them."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from torch import Tensor, fx, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from pe_kernels.core import private
@@ -32,6 +35,8 @@ class Derived(Generic[Value]):
         for stored in (module._parameters, module._buffers, module._modules):
             if self._name in stored:
                 return stored[self._name]  # type: ignore[no-any-return]
+        if self._name in module._pe_deleted:
+            raise AttributeError(self._name)
         return self._read(module)
 
 
@@ -42,13 +47,24 @@ class Argument(Derived[Value]):
 class Module(nn.Module):
     """The base of our modules."""
 
+    _pe_unused: tuple[str, ...] = ()  # settings of a torch base class that our forward lacks
+    _pe_deleted: tuple[str, ...] = ()  # names of a Derived, freed for a parametrisation
+
     def __setattr__(self, name: str, value: Any) -> None:
         cls = type(self)
-        if cls.__module__.startswith("pe_kernels.") and type(getattr(cls, name, None)) is Argument:
+        is_ours = cls.__module__.startswith("pe_kernels.")
+        if is_ours and type(getattr(cls, name, None)) is Argument:
             raise AttributeError(
                 f"{name} cannot be changed, got {value!r:.80}; build a new {cls.__name__}"
             )
+        if is_ours and name in cls._pe_unused and value is not None and value is not False:
+            warnings.warn(f"{name} has no effect on a {cls.__name__}, got {value!r}", stacklevel=2)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if isinstance(getattr(type(self), name, None), Derived):
+            self._pe_deleted = (*self._pe_deleted, name)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         self._make_room(name, "_parameters")
@@ -103,6 +119,18 @@ def is_untouched(module: nn.Module, forwards: tuple[Callable[..., Any], ...]) ->
         return True
     # accelerate replaces the instance's forward, and leaves the bound original when it is done.
     return getattr(module.forward, "__func__", None) in forwards
+
+
+def is_running(module: nn.Module) -> bool:
+    """Whether this thread is inside its ``forward``. Dynamo shows no frames, so there it is not."""
+    frame = None if is_dynamo_compiling() else inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        is_forward = code.co_name == "forward" and code.co_argcount > 0
+        if is_forward and frame.f_locals.get(code.co_varnames[0]) is module:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_quantised(weight: Any) -> bool:

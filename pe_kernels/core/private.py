@@ -144,6 +144,11 @@ def has_global_hooks() -> bool:
 JIT_MODULE = "torch._jit_internal"
 
 
+def functional_base(x: Tensor) -> Tensor | None:
+    """What ``x`` is a view of, if it is one in a graph that is being freed of mutation."""
+    return getattr(x, "_base", None) if type(x).__name__ == "FunctionalTensor" else None
+
+
 def edit_count(x: Tensor) -> int | None:
     """How often it has been written to, if that is known."""
     return None if x.is_inference() else getattr(x, "_version", None)

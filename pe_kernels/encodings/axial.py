@@ -59,7 +59,7 @@ class Axial(Turning):
         for each in encodings:
             if any(field(each._text, name) is not None for name in ("start", "num_axes")):
                 raise ValueError(f"encodings must have neither start nor axes, got {each}")
-            if each._seq_dim is not None:
+            if each._pe_seq_dim is not None:
                 raise ValueError(
                     f"encodings must have no seq_dim of their own, got {each}; give it to the Axial"
                 )
@@ -70,7 +70,7 @@ class Axial(Turning):
                     stacklevel=2,
                 )
         self._text = _joined(tuple(each._text for each in encodings), symbols.constant(tuple(axes)))
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def forward(
         self,
@@ -90,8 +90,8 @@ class Axial(Turning):
                 raise TypeError(f"scale is for an Axial of Sinusoidal, got {scale} for Rotary")
             if checks.probability("dropout", dropout):
                 raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
-            if self._seq_dim is not None:
-                seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+            if self._pe_seq_dim is not None:
+                seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
             if out is None:
                 return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
             return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)

@@ -32,18 +32,21 @@ class Encoding(modules.Module):
 
     _text: str
     _rotates = False
-    _seq_dim: int | None = None  # for older pickles
+    _pe_seq_dim: int | None = None  # for older pickles
     _forwards: tuple[Any, ...] = ()  # those that do what the text says
 
-    seq_dim = Argument[int | None](lambda encoding: encoding._seq_dim)
+    seq_dim = Argument[int | None](lambda encoding: encoding._pe_seq_dim)
 
     @property
     def _spec(self) -> Spec:
         return parse(self._text)
 
     def _is_fusable(self) -> bool:
-        """Whether the text stands for calling it: a subclass or a hook may do more."""
-        return modules.is_untouched(self, self._forwards)
+        """Whether the text stands for calling it: a subclass or a hook may do more.
+
+        One whose own ``forward`` hands it to us is being called already.
+        """
+        return modules.is_untouched(self, self._forwards) or modules.is_running(self)
 
     def _learned_rows(self) -> Tensor | None:
         return None
@@ -51,15 +54,15 @@ class Encoding(modules.Module):
     def _add_to(
         self, x: Any, positions: Any, offset: Any, seq_dim: Any, scale: Any, dropout: Any
     ) -> Tensor:
-        if self._seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        if self._pe_seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
         rows = self._learned_rows()
         return leaves.add(
             x, self._text, rows, positions, offset, seq_dim, scale, dropout, self.training
         )
 
     def _described_seq_dim(self) -> str:
-        return "" if self._seq_dim is None else f", seq_dim={self._seq_dim}"
+        return "" if self._pe_seq_dim is None else f", seq_dim={self._pe_seq_dim}"
 
 
 class Fixed(Encoding):
@@ -136,8 +139,8 @@ class Periodic(Fixed):
         described = [changed_fields(block) for block in spec.blocks]
         if spec.start is not None:
             described[0]["start"] = spec.start
-        if self._seq_dim is not None:
-            described[-1]["seq_dim"] = self._seq_dim
+        if self._pe_seq_dim is not None:
+            described[-1]["seq_dim"] = self._pe_seq_dim
         return "\n".join(
             ", ".join(
                 f"{name}=({len(value)} values)" if isinstance(value, tuple) else f"{name}={value!r}"
@@ -171,8 +174,8 @@ class Turning(Periodic):
             out: Likewise.
         """
         self._require_rotation("move")
-        if self._seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        if self._pe_seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
         return leaves.move(x, self._text, positions, offset, seq_dim, out)  # type: ignore[no-any-return]
 
     def cos_sin(

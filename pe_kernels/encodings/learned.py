@@ -22,6 +22,7 @@ class Learned(Additive, nn.Embedding):
     """
 
     _text = LEARNED
+    _pe_unused = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class Learned(Additive, nn.Embedding):
         dim = checks.integer("dim", dim, 1, MAX_WIDTH)
         checks.dtype("dtype", dtype or torch.get_default_dtype(), checks.FLOATS)
         super().__init__(rows, dim, device=device, dtype=dtype)
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -45,7 +46,7 @@ class Learned(Additive, nn.Embedding):
         """Use ``weight``, ``(num_positions, dim)``, as the table, without copying it."""
         learned = cls(*checks.matrix("weight", weight), device="meta")
         learned.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
-        learned._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        learned._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
         return learned
 
     def extra_repr(self) -> str:

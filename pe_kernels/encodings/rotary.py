@@ -55,7 +55,7 @@ class Rotary(Turning):
         super().__init__()
         block = (dim, layout, base, None, frequencies, gain, False, axes)
         self._text = describe("rotary", block, start)
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
     def from_config(
@@ -140,8 +140,8 @@ class Rotary(Turning):
             out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to turn
                 it in place, or overlaps no other argument. The call must need no gradient.
         """
-        if self._seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._seq_dim)
+        if self._pe_seq_dim is not None:
+            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
         if out is None:
             return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
         return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)

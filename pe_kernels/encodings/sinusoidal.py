@@ -53,7 +53,7 @@ class Sinusoidal(Additive, Periodic):
         self._text = describe(
             "sinusoidal", (dim, layout, base, shift, frequencies, gain, cos_first)
         )
-        self._seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def table(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding alone, ``(*positions.shape, dim)``.

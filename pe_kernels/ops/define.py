@@ -76,6 +76,8 @@ def define(op: Parts[Call]) -> Op[Call]:
             return op.in_torch(call)
         if torch.is_grad_enabled() and any(x.requires_grad for x in given):
             return track(call)
+        if (outputs := op.detour(call)) is not None:
+            return outputs
         with private.below_autograd():
             return dispatch(call)
 

@@ -102,6 +102,17 @@ def check_traced(named: Named, outputs: int) -> None:
     Guard(named, outputs).in_place(addresses)
 
 
+def may_be_misplaced(out: Tensor) -> bool:
+    """Whether a functional graph could write elsewhere than to ``out``.
+
+    Torch records a view that an op writes to by its offset in storage, and replays that from the
+    start of the viewed tensor. An exported program may meet inputs at any offset.
+    """
+    if (base := private.functional_base(out)) is None:
+        return False
+    return torch.compiler.is_exporting() or not symbols.always_holds(base.storage_offset() == 0)
+
+
 def _footprint(x: Tensor) -> Footprint | None:
     """None if it is empty, or if its sizes are known only when a traced graph runs."""
     shape: list[Any] = [symbols.example(each) for each in x.shape]

@@ -64,6 +64,7 @@ class Parts(Generic[Call]):
         user_name: What a user calls one of the arguments.
         sharding: For calls with DTensors.
         jagged: Runs a call with jagged tensors.
+        detour: Runs a call by other ops where torch would trace this one wrongly, or gives None.
     """
 
     schema: str
@@ -82,6 +83,7 @@ class Parts(Generic[Call]):
     user_name: Callable[[Call, str], str] = lambda call, name: name
     sharding: Sharding[Call] | None = None
     jagged: Callable[[Call], list[Tensor]] | None = None
+    detour: Callable[[Call], list[Tensor] | None] = lambda call: None
 
     @property
     def name(self) -> str:

@@ -77,11 +77,19 @@ def sparse_sums(call: SumRows) -> Tensor:
     else:  # a row for each token, of which an id's later ones stay zero
         rows = ids.reshape(-1).sort().values
         places = torch.searchsorted(rows, ids.contiguous())
-    call = call._replace(ids=places, num_rows=rows.shape[0], padding_idx=None)
-    sums = sum_rows_except(call, None if skipped_id < 0 else ids == skipped_id)
+    call = call._replace(ids=places, num_rows=_rounded_up(rows.shape[0]), padding_idx=None)
+    sums = sum_rows_except(call, None if skipped_id < 0 else ids == skipped_id)[: rows.shape[0]]
     return torch.sparse_coo_tensor(
         rows.long()[None], sums, shape, is_coalesced=is_readable, check_invariants=False
     )
+
+
+def _rounded_up(count: int) -> int:
+    """By an eighth at most. Each number of rows takes a plan, and every batch has another."""
+    if type(count) is not int:
+        return count
+    step = 1 << max(count.bit_length() - 4, 0)
+    return -(-count // step) * step
 
 
 def sum_rows_except(call: SumRows, left_out: Tensor | None) -> Tensor:

@@ -108,6 +108,7 @@ class _Writer:
             user_name=_user_name,
             sharding=Sharding(self._data, self._shard),
             jagged=self._jagged,
+            detour=self._detour,
         )
         self.op = define(parts)
 
@@ -171,6 +172,12 @@ class _Writer:
         with torch.no_grad():
             _copy(call, self._twin.base.fill(call.allocating(), None))
         return Status.OK
+
+    def _detour(self, call: Any) -> list[Tensor] | None:
+        if not any(map(destinations.may_be_misplaced, _outputs(call))):
+            return None
+        self.op.parts.fake(call)
+        return _copy(call, self._twin.base.route(call.allocating()))
 
     # DTensors and jagged tensors may have to be rearranged, so their results are copied too.
 

@@ -156,3 +156,43 @@ def test_with_start_q_and_k_may_differ_in_width(device, normed):
     wanted = torch.autograd.grad(expected, exact, grads)
     options = {"check_dtype": False, "check_device": False, "rtol": 1e-5, "atol": 1e-5}
     assert_close([*outputs, *found], [*expected, *wanted], **options)
+
+
+@pytest.mark.parametrize("name", ["dropout", "_dropout", "seq_dim", "_seq_dim"])
+@pytest.mark.parametrize("value", [0.5, torch.nn.Dropout(0.5)], ids=["number", "module"])
+def test_a_subclass_of_embedding_keeps_its_own_options(name, value):
+    class Own(pe.Embedding):
+        def __init__(self, *arguments, dropout=value, **options):
+            super().__init__(*arguments, **options)
+            setattr(self, name, dropout)
+
+    weight, ids = torch.randn(5, 8), torch.tensor([[1, 4, 2]])
+    embedding = Own.from_pretrained(weight, None)
+    assert getattr(embedding, name) is value and torch.equal(embedding(ids), weight[ids])
+
+
+def test_a_subclass_may_parametrise_what_it_stores_under_such_a_name():
+    class Trained(pe.Rotary):
+        def __init__(self):
+            super().__init__(4, layout="half")
+            self.gain = torch.nn.Parameter(torch.tensor(-3.0))
+
+    rope, parametrize = Trained(), torch.nn.utils.parametrize
+    parametrize.register_parametrization(rope, "gain", torch.nn.ReLU())
+    assert rope.gain == 0
+    parametrize.remove_parametrizations(rope, "gain", leave_parametrized=False)
+    assert rope.gain == -3
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [
+        (pe.Learned(4, 8), "sparse", True),
+        (pe.Learned(4, 8), "padding_idx", 0),
+        (pe.Learned(4, 8), "max_norm", 1.0),
+        (pe.Embedding(4, 8, None), "scale_grad_by_freq", True),
+    ],
+)
+def test_an_inherited_setting_that_has_no_effect_warns(module, name, value):
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        setattr(module, name, value)

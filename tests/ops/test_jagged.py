@@ -1,5 +1,7 @@
 """Each sequence of a jagged tensor is encoded as it would be alone."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -104,3 +106,29 @@ def test_what_is_refused():
         rope(x, positions=torch.arange(5))
     with pytest.raises(ValueError, match=r"offset must have shape \(\) or \(4,\), got \(3,\)"):
         rope(x, offset=torch.arange(3))
+
+
+def test_positions_must_have_the_rows_of_the_input():
+    x = jagged(torch.randn(9, 8))
+    same = jagged(torch.arange(9), x.offsets().clone())
+    assert_close(ROPE.build()(x, positions=same).values(), ROPE.build()(x.values()))
+    with pytest.raises(
+        ValueError, match=r"input's offsets, \[0, 3, 3, 8, 9\], got \[0, 5, 5, 8, 9"
+    ):
+        ROPE.build()(x, positions=jagged(torch.arange(9), torch.tensor([0, 5, 5, 8, 9])))
+
+
+@pytest.mark.parametrize("edges", [[0, 3, 6], [5, 8, 12]])
+def test_values_that_no_sequence_uses(edges):
+    learned, x = pe.Learned(4, 8), jagged(torch.randn(12, 8), torch.tensor(edges))
+    for start, end in itertools.pairwise(edges):
+        expected = x.values()[start:end] + learned.weight[: end - start]
+        assert_close(learned(x).values()[start:end], expected)
+
+
+def test_gaps_with_the_heads_first():
+    values, edges = torch.randn(12, 2, 8), torch.tensor([0, 5, 12])
+    x = torch.nested.nested_tensor_from_jagged(values, edges, lengths=torch.tensor([3, 4]))
+    y = ROPE.build()(x.transpose(1, 2), seq_dim=2)
+    for actual, rows in zip(y.unbind(), (values[:3], values[5:9]), strict=True):
+        assert_rounded(actual, *ROPE.apply(rows.transpose(0, 1).double(), *counting(len(rows))))

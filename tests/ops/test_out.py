@@ -280,10 +280,35 @@ def test_exported_steps(turn, form):
             Step(turn), example, dynamic_shapes=shapes, strict=form == "strict"
         )
         program = program.run_decompositions() if form == "functional" else program
-        assert ("rotate_out" in str(program.graph)) == (form != "reference")
+        assert ("rotate_out" in str(program.graph)) == (form in ("strict", "non-strict"))
+        assert ("pe_kernels" in str(program.graph)) == (form != "reference")
         torch.export.save(program, file)
         file.seek(0)
         assert_steps_alike(Step(turn), torch.export.load(file).module())
+
+
+class IntoViews(Step):
+    def forward(self, x, cache):
+        q, k = x[:, :, 0], x[:, :, 1]
+        self.turn(q, k, offset=2, out=(q, cache[:, 2 : 2 + x.shape[1]]))
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["traced at 0", "traced at an offset"])
+@pytest.mark.parametrize("form", ["compile", "dynamic", "inference", "functional"])
+def test_views_of_inputs_that_start_inside_their_storage(form, first):
+    step, traced = IntoViews(normed if first else ROPE), None
+    for n, length in [(first, 3), (2, 3), (1, 4), (0, 4)][: 2 if form == "functional" else 4]:
+        with torch.inference_mode(form == "inference"):
+            memory = [torch.randn(3, 2, length, 3, 2, 16), torch.randn(2, 20, 2, 16)]
+            expected = [x.clone() for x in memory]
+            given, twins = ((x[n], cache[:, 4 * n : 4 * n + 9]) for x, cache in (memory, expected))
+            if traced is None and form == "functional":
+                traced = torch.export.export(step, given).run_decompositions().module()
+            elif traced is None:
+                traced = torch.compile(step, fullgraph=True, dynamic=form == "dynamic" or None)
+            traced(*given)
+            step(*twins)
+        assert all(map(torch.equal, memory, expected))
 
 
 class Shift(torch.nn.Module):

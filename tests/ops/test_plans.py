@@ -85,3 +85,12 @@ def test_no_plan_keeps_a_tensor_alive(device, planned):
     del weight, ids, positions, y, grad
     gc.collect()
     assert [each() for each in watched] == [None] * 5
+
+
+def test_sparse_gradients_of_many_batches_share_few_plans(planned):
+    weight = torch.randn(300, 8, requires_grad=True)
+    for count in range(129, 257):
+        y = pe.embed(torch.arange(count), weight, None, sparse=True)
+        (grad,) = torch.autograd.grad(y, weight, torch.ones_like(y))
+        assert torch.equal(grad.values(), torch.ones(count, 8))
+    assert len(planned) == 1 + 8
