@@ -12,6 +12,9 @@ PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 RESULTS ?= benchmarks/results
 
+# pip writes no bytecode below, so Python must, or each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
 .PHONY: gpu gpu-rehearsal gpu-library
 
@@ -25,8 +28,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	$(OLDEST)/bin/python -m pe_kernels check
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
 	  tests/core tests/ops/test_autograd.py tests/test_compatibility.py \
-	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
-	  -k "not (sm_80 or sm_100 or gfx942 or planted)"
+	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)
