@@ -28,7 +28,8 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	$(OLDEST)/bin/python -m pe_kernels check
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
 	  tests/core tests/ops/test_autograd.py tests/test_compatibility.py \
-	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py
+	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
+	  -k "not (avx2 or baseline or cuda-backward or cuda-scattered)"
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)

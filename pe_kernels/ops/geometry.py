@@ -57,7 +57,7 @@ def token_sizes(tokens: Tokens) -> tuple[TokenSizes, int, int | None] | None:
     """
     shape, seq, positions, offsets, _, axes = tokens
     if positions is None and offsets is None:
-        return TokenSizes(shape[seq], shape[seq] > 1), seq, None
+        return TokenSizes(shape[seq], int(shape[seq] > 1)), seq, None
     # For each dim along which either varies, the strides of positions and of offsets.
     varying, along_axes = {seq: (0, 0)}, 0
     if positions is not None:
@@ -68,7 +68,7 @@ def token_sizes(tokens: Tokens) -> tuple[TokenSizes, int, int | None] | None:
         along_axes = 0 if axes is None else strides[-1]
     if offsets is not None and offsets.numel() > 1 and (stride := offsets.stride(0)) != 0:
         varying[tokens.batch] = (varying.get(tokens.batch, (0, 0))[0], stride)
-    counting = positions is None and shape[seq] > 1
+    counting = int(positions is None and shape[seq] > 1)
     along_seq = varying.pop(seq)
     batch, along_batch = varying.popitem() if varying else (None, (0, 0))
     if varying:

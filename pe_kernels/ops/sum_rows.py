@@ -255,7 +255,7 @@ def _readable(call: SumRows) -> SumRows:
 def _places(call: SumRows) -> tuple[TokenSizes, TokenPlaces] | None:
     """None where positions vary along more dims than two."""
     if call.rotation is None:
-        return TokenSizes(length=1, counting=False), TokenPlaces()
+        return TokenSizes(length=1, counting=0), TokenPlaces()
     tokens = call.tokens()
     if (found := geometry.token_sizes(tokens)) is None:
         return None

@@ -50,9 +50,10 @@ def test_data_loader_workers(method):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_million_calls_and_ten_thousand_encodings_leak_nothing():
+@pytest.mark.parametrize("calls", [10**5, pytest.param(10**6, marks=pytest.mark.slow)])
+def test_many_calls_and_ten_thousand_encodings_leak_nothing(calls):
     result = processes.script(
-        """
+        f"""
         import torch, pe_kernels as pe
         from benchmarks.measure import resident_bytes
 
@@ -70,7 +71,7 @@ def test_a_million_calls_and_ten_thousand_encodings_leak_nothing():
             for n in range(start, stop):
                 pe.Sinusoidal(64, base=2.0 + n)(x)
 
-        for work, warm, count in ((calls, 10_000, 10**6), (encodings, 2048, 10**4)):
+        for work, warm, count in ((calls, 10_000, {calls}), (encodings, 2048, 10**4)):
             work(0, warm)
             before = resident_bytes()
             work(warm, warm + count)

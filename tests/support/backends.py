@@ -42,23 +42,6 @@ class InterpretedTriton(triton.Triton):
         return None
 
 
-def _rounding_interpreter():
-    """The interpreter truncates to bfloat16, where a GPU rounds to nearest."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    original = interpreter._convert_float
-
-    def convert(values, source, target, rounding):
-        if (source, target) == (tl.float32, tl.bfloat16):
-            return torch.tensor(values.view("float32")).bfloat16().view(torch.uint16).numpy()
-        if (source, target) == (tl.bfloat16, tl.float32):
-            return values.view("uint16").astype("uint32") << 16
-        return original(values, source, target, rounding)
-
-    return mock.patch.object(interpreter, "_convert_float", convert)
-
-
 def _cpp(variant, stack):
     if os.environ.get("PE_KERNELS_TEST_ARM"):
         return arm.EmulatedArm()
@@ -81,7 +64,9 @@ def _triton(variant, stack):
         return triton.BACKEND
     if importlib.util.find_spec("triton") is None:
         builds.lacking("Triton is not installed")
-    stack.enter_context(_rounding_interpreter())
+    from tests.support import interpreter
+
+    stack.enter_context(interpreter.adjusted())
     return InterpretedTriton()
 
 
