@@ -133,12 +133,14 @@ $(OLDEST)/packages: requirements/oldest.txt
 	$(OLDEST)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
+# conda's specs file would have each library search the builder's folder at run time.
 $(WHEEL)/packages: requirements/wheel.txt requirements/nvcc.txt
 	@command -v $(CONDA) >/dev/null || { echo "make wheel needs micromamba, or CONDA=conda"; exit 1; }
 	$(PYTHON) -m venv --clear $(WHEEL)
 	$(WHEEL)/bin/pip install --quiet $(^:%=-r %)
 	$(CONDA) create --quiet --yes --prefix $(WHEEL)/conda --override-channels --channel conda-forge \
 	  gxx_impl_$(SUBDIR)=12 sysroot_$(SUBDIR)=2.28
+	rm -f $(WHEEL)/conda/lib/gcc/*/*/specs
 	touch $@
 
 # The demo does not wait for the CUDA library: on a GPU, Triton serves it.

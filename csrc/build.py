@@ -189,4 +189,5 @@ def cuda(directory: Path) -> Path:
     objects = {source.stem: (source, []) for source in sorted((CSRC / "cuda").glob("*.cu"))}
     # NVIDIA's pip packages keep their libraries in lib, where nvcc does not look.
     link = ["-shared", "-cudart=static", f"-L{Path(nvcc).parent.parent / 'lib'}"]
+    link.append("--no-device-link")  # no kernel calls into another file, and it would record paths
     return ninja(directory, "libpe_cuda.so", compiler, objects, link)
