@@ -26,16 +26,24 @@ DEFAULTS = _by_name(
         "qwen3": _BASE | {"head_dim": 128},
         "falcon esm olmo phi3 gpt_neox_japanese": _BASE,
         "gemma gemma2": _BASE | {"head_dim": 256},
-        "gemma3 gemma3n": _GEMMA3,
-        "gemma4": {"head_dim": 256, "global_head_dim": 512},
+        "gemma3 gemma3n t5gemma2 t5gemma2_decoder": _GEMMA3,
+        "gemma4 gemma4_unified diffusion_gemma embedding_gemma2": {
+            "head_dim": 256,
+            "global_head_dim": 512,
+        },
         "modernbert modernbert-decoder": {"rope_theta": 160_000.0, "local_rope_theta": 10_000.0},
         "gptj codegen": _BASE | {"rotary_dim": 64},
         "gpt_neox stablelm": _BASE | _QUARTER,
         "phi persimmon nemotron recurrent_gemma glm4_moe bamba": _BASE | _HALF,
         "glm glm4": _BASE | _HALF | {"head_dim": 128},
         "qwen3_next": _QUARTER | _WIDE,
-        "ernie4_5 minimax_m2": {"head_dim": 128},
-        "t5_gemma_module vaultgemma": _WIDE,
+        "ernie4_5 minimax_m2 minimax_m3_vl beam dia_encoder flint hy_v3 laguna": {"head_dim": 128},
+        "lara_mini mellum minicpm5_moe molmo3 solar_open step3p5 zaya": {"head_dim": 128},
+        "muse_glimmer muse_glimmer_assistant": {"head_dim": 128},
+        "mimo_v2_flash": {"head_dim": 192},
+        "voxtral_realtime_encoder": {"head_dim": 64},
+        "t5_gemma_module vaultgemma dory": _WIDE,
+        "glmasr_encoder dots3_note_audio_encoder": _HALF,
         "deepseek_v2 deepseek_v3": _BASE | {"qk_rope_head_dim": 64},
         "deepseek_v4": {"compress_rope_theta": 160_000.0, "partial_rotary_factor": 0.125},
         "minicpm3": _BASE | {"qk_rope_head_dim": 32},
@@ -70,6 +78,15 @@ REMOTE_DEFAULTS = _by_name(
     }
 )
 
+# With neither rope_parameters nor rope_scaling, transformers gives them a rope of their own.
+HAS_DEFAULT_ROPE = (
+    *("apertus", "apertus1p5", "cosmos3_edge", "cwm", "dory", "dots3_note", "efficientloftr"),
+    *("gpt_oss", "higgs_audio_v2", "lfm3", "liquid_codec_decoder", "liquid_codec_encoder"),
+    *("ministral3", "mistral4", "moonshine_streaming", "openai_privacy_filter", "ovis2_5_vision"),
+    *("nemotron3_5_transcribe_asr_audio", "nemotron3_5_transcribe_word_timestamp"),
+    *("beam", "diffusion_gemma", "embedding_gemma2", "gemma4", "gemma4_unified", "laguna"),
+    *("mellum", "mimo_v2_flash", "zaya"),
+)
 # Their unscaled rotation covers the whole head, whatever partial_rotary_factor says.
 WHOLE_HEAD = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2"),

@@ -1,6 +1,16 @@
 """Gathers everything that the schedule of one layer type reads."""
 
-from pe_kernels.configs import dialects, forms, keys, layer_types, layers, reading, refusals, ropes
+from pe_kernels.configs import (
+    dialects,
+    families,
+    forms,
+    keys,
+    layer_types,
+    layers,
+    reading,
+    refusals,
+    ropes,
+)
 from pe_kernels.configs.ropes import Rope
 from pe_kernels.configs.settings import Settings, brief, differ
 
@@ -17,6 +27,11 @@ def rope(model: Settings, layer_type: str | None, seq_len: int | None) -> Settin
     for key in keys.UNSCALED:  # not "type" or "factor", which could mean anything out there
         _inherit(result, model, key, stated)
     _inherit_lengths(result, model, bool(by_type))
+    if model["model_type"] in families.HAS_DEFAULT_ROPE and not any(stated):
+        model.notes.append(
+            "rope_parameters and rope_scaling are absent, so the other keys decide; transformers "
+            f"would give model_type {brief(model['model_type'])} a default rope_parameters"
+        )
     if "rope_theta" not in result:
         result.defaults["rope_theta"] = _missing_base(model)
     elif "rope_theta" not in result.given and "rope_parameters" in {*model.given, *model.nulls}:
@@ -44,6 +59,9 @@ def _inherit(rope: Settings, model: Settings, key: str, stated: list[Rope]) -> N
 def _inherit_lengths(rope: Settings, model: Settings, is_layered: bool) -> None:
     if name := reading.size_name(model, keys.LONGEST):
         rope.defaults[keys.LONGEST] = model[name]
+        is_nomic = "max_trained_positions" in model  # whose dialect puts that length inside
+        if rope.given.get("rope_type") == "dynamic" and not is_nomic:
+            _override(rope, keys.LONGEST, model[name])
     if keys.TRAINED not in model or not ropes.is_scaled(rope.given):
         return
     outside, inside = model[keys.TRAINED], rope.given.get(keys.TRAINED)
@@ -54,10 +72,15 @@ def _inherit_lengths(rope: Settings, model: Settings, is_layered: bool) -> None:
             )
         return
     # Phi-3 keeps the true value outside, so transformers prefers that one for every model.
+    _override(rope, keys.TRAINED, outside)
     rope.given[keys.TRAINED] = outside
-    if inside is not None and differ(outside, inside):
-        model.notes.append(
-            f"{keys.TRAINED} = {brief(inside)} in the schedule is ignored: "
+
+
+def _override(rope: Settings, key: str, outside: object) -> None:
+    if differ(inside := rope.given.get(key, outside), outside):
+        rope.given[key] = outside
+        rope.notes.append(
+            f"{key} = {brief(inside)} in the schedule is ignored: "
             f"the {brief(outside)} beside it overrides it"
         )
 

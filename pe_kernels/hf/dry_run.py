@@ -100,7 +100,8 @@ def trace(model: nn.Module, inputs: dict[str, Any], readers: Mapping[nn.Module, 
 class _Watched(Angles):
     def used_for(self, purpose: str) -> Tensor:
         raise ValueError(
-            f"the model uses its cosines or sines outside a rotation function, for {purpose}"
+            f"the model uses its cosines or sines outside a rotation function, for {purpose} (a "
+            "rotation counts only where a module's own forward calls it, not one under super())"
         )
 
 

@@ -27,6 +27,7 @@ def state(rotary: nn.Module, grid: Grid, use: Use) -> GridState:
         leads = leads or extra > 0
     first = min(calls, key=lambda call: call.tables[0].index)
     errors = []
+    tried = copies.bare(rotary)  # one for all checks: a cache of Qwen-Image's keeps each alive
     for layout in ("interleaved", "half"):
         rotation = _measure(rotary, grid, first, layout, axes)
         convention = Convention(Fixed(rotation), None, seq_dims, use.token_dim, leads)
@@ -34,7 +35,7 @@ def state(rotary: nn.Module, grid: Grid, use: Use) -> GridState:
         lines = [grid.line(rotary, axis, axes) for axis in range(axes)]
         errors.append(
             max(
-                _excess(result, rotary, call, args, training)
+                _excess(result, tried.train(training), call, args)
                 for call in calls
                 for args in (*grid.samples(rotary, axes), *lines)
                 for training in (False, True)
@@ -102,11 +103,8 @@ def _measure(rotary: nn.Module, grid: Grid, call: Call, layout: str, axes: int) 
     return Rotation(pairs, by_axis.gather(0, own[None])[0])
 
 
-def _excess(
-    state: GridState, rotary: nn.Module, call: Call, args: Arguments, training: bool
-) -> float:
+def _excess(state: GridState, module: nn.Module, call: Call, args: Arguments) -> float:
     """The error on random tensors, over what is allowed. Both sides draw the same numbers."""
-    module = copies.bare(rotary).train(training)
     seed = torch.get_rng_state()
     tables: Any = module(*args)
     torch.set_rng_state(seed)

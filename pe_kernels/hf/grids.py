@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pe_kernels.encodings import Rotary
 from pe_kernels.hf import swap
 from pe_kernels.hf.angles import Positions, StockTables, hand_out
-from pe_kernels.hf.rotary import OUTDATED, RotaryState, TablelessRole
+from pe_kernels.hf.rotary import OUTDATED, RotaryState, TablelessRole, kept
 from pe_kernels.hf.standins import warn
 from pe_kernels.positions import grid
 
@@ -68,7 +68,7 @@ class Ids(Grid):
         ids = kwargs.get("ids", kwargs.get("position_ids", args[-1] if args else None))
         if not isinstance(ids, Tensor) or ids.dim() != 2:
             return None
-        return [ids.float() if ids.is_floating_point() else ids]
+        return [kept(ids.float() if ids.is_floating_point() else ids)]
 
     def _call(self, module: Any, ids: Tensor) -> Arguments:
         return (_blank(1), ids)[-len(_parameters(module)) :]

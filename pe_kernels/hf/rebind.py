@@ -54,6 +54,14 @@ def functions_called(function: Callable[..., Any]) -> dict[str, Callable[..., An
     return found
 
 
+def methods_called(cls: type[nn.Module]) -> tuple[tuple[str, Callable[..., Any]], ...]:
+    """The class's own methods that its ``forward`` names."""
+    plain = _plain(cls.forward)
+    names = () if plain is None else dict.fromkeys(_names(plain.__code__))
+    found = {name: getattr(cls, name, None) for name in names if not hasattr(nn.Module, name)}
+    return tuple((name, each) for name, each in found.items() if inspect.isfunction(each))
+
+
 def _is_free_standing(code: object) -> bool:
     """Whether it is the code of a ``def`` that uses no variable of the function around it."""
     if not isinstance(code, types.CodeType) or not code.co_flags & inspect.CO_OPTIMIZED:

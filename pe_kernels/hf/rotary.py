@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from pe_kernels.hf import rebind, swap
 from pe_kernels.hf.angles import Positions, StockTables, hand_out
 from pe_kernels.hf.attention import AttentionRole
-from pe_kernels.hf.schedules import Schedule
+from pe_kernels.hf.schedules import Fixed, Schedule
 from pe_kernels.hf.standins import warn
 
 __all__ = ["AttentionRole", "Convention", "RotaryRole", "RotaryState"]  # 0.1.0's pickles look here
@@ -24,6 +25,11 @@ class Convention:
     seq_dims: dict[Hashable, int]  # for each form of call that was checked
     token_dim: int | None = None  # of the tables, if it is that of the positions too
     skips_leading_tokens: bool = False  # whether q may have more than the tables, as in DINOv3
+
+
+def kept(positions: Tensor) -> Tensor:
+    """Backward reads positions again, where stock has its tables, so the caller's will not do."""
+    return positions.clone() if torch.is_grad_enabled() else positions
 
 
 def positions_of(
@@ -66,13 +72,41 @@ class TablelessRole(swap.Role):
     """A rotary module that builds no table."""
 
     _pe: RotaryState
+    _methods: ClassVar[tuple[tuple[str, Any], ...]]  # that the probed forward calls
 
     @classmethod
     def _subclass(cls, stock: type[nn.Module], key: Any) -> type[nn.Module]:
-        return swap.derive(cls, stock, (cls, stock), key, rebind.bindings(stock.forward, None))
+        bindings, methods = rebind.bindings(stock.forward, None), rebind.methods_called(stock)
+        return swap.derive(
+            cls, stock, (cls, stock), key, bindings, methods, lambda: {"_methods": methods}
+        )
 
     def _is_outdated(self: Any) -> bool:
+        for name, method in self._methods:
+            if getattr(self._stock, name) is not method:
+                return True
         return swap.Role._is_outdated(self) or not swap.still_has(self, self._pe.settings)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and not torch.compiler.is_compiling():
+            # The other schedules assign to their own buffers as they run.
+            is_fixed = all(type(x.schedule) is Fixed for x in self._pe.by_layer_type.values())
+            if is_fixed and _may_differ(getattr(self, name, None), value):
+                warn(
+                    f"a patched rotary module keeps its frequencies, so the new {name} has no "
+                    "effect; to apply it, call pe_kernels.hf.unpatch and then patch"
+                )
+        super().__setattr__(name, value)
+
+
+def _may_differ(old: object, new: Tensor) -> bool:
+    """By more than a move or a cast. ``module.inv_freq /= 4`` assigns the tensor that it wrote."""
+    if not isinstance(old, Tensor) or old.is_meta or new.is_meta:
+        return False
+    if old is new or old.shape != new.shape:
+        return True
+    common = torch.promote_types(old.dtype, new.dtype)
+    return not torch.allclose(old.to("cpu", common), new.to("cpu", common), 2**-7, 2**-24)
 
 
 class RotaryRole(TablelessRole):
@@ -84,6 +118,7 @@ class RotaryRole(TablelessRole):
         if self._is_outdated():
             warn(OUTDATED)
         elif convention is not None:  # or else layers of this type do not rotate
+            position_ids = kept(position_ids)
             tables = StockTables(self._stock.forward, self, x, position_ids, *named)
             source = positions_of(convention, self, position_ids, layer_type)
             return hand_out([source], tables, self._pe.tables)

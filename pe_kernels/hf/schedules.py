@@ -100,8 +100,10 @@ class Switched:
 
     def pick(self, module: nn.Module, positions: Tensor, layer_type: str | None) -> RotateFn:
         is_long = positions.max() + 1 > self.length
-        if torch.compiler.is_compiling() or (
-            positions.is_cuda and torch.cuda.is_current_stream_capturing()
+        if (
+            torch.compiler.is_compiling()
+            or positions.is_meta
+            or (positions.is_cuda and torch.cuda.is_current_stream_capturing())
         ):
             return functools.partial(self._either, is_long)
         return self.long if is_long else self.short

@@ -25,6 +25,8 @@ def changes(model: nn.Module) -> list[swap.Change]:
             continue
         with probing(name):
             if isinstance(module, nn.Embedding) and _looks_up(type(module)):
+                if _has_padding_row(module):  # another form, as in FSMT
+                    continue
                 table = Table(_encoding(module.weight, None))
                 result.append(swap.Change(name, module, EmbeddingRole, table))
             elif _has_pad_rule(module):
@@ -36,6 +38,11 @@ def _looks_up(cls: type[nn.Embedding]) -> bool:
     """Whether its rows come from ``nn.Embedding.forward``."""
     names = inspect.unwrap(cls.forward).__code__.co_names
     return cls.forward is nn.Embedding.forward or ("super" in names and "forward" in names)
+
+
+def _has_padding_row(module: nn.Embedding) -> bool:
+    row, table = module.padding_idx, module.weight
+    return row is not None and is_readable(table) and not table[row].any()
 
 
 def _has_pad_rule(module: nn.Module) -> bool:

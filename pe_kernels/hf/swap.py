@@ -6,6 +6,7 @@ The object stays, with its weights, buffers and hooks, so checkpoints, optimizer
 Pickles name ``blank``, the roles and the classes of their state: these must stay importable.
 """
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -122,12 +123,17 @@ Settings = tuple[tuple[str, Any], ...]
 
 def settings_of(module: nn.Module) -> Settings:
     return tuple(
-        (name, value)
+        (name, copy.copy(value))
         for name, value in vars(module).items()
-        if isinstance(value, (int, float, str, type(None)))
+        if _is_plain(value)
         # A dynamic schedule keeps the longest recent length.
         and not (name == "training" or name.startswith("_") or name.endswith("len_cached"))
     )
+
+
+def _is_plain(value: object) -> bool:
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return all(isinstance(each, (int, float, str, type(None))) for each in values)
 
 
 def still_has(module: nn.Module, settings: Settings) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pe_kernels.backends import use_backend
 from pe_kernels.encodings import Sinusoidal
 from pe_kernels.hf import swap
+from pe_kernels.hf.standins import warn
 
 
 def is_readable(table: object) -> bool:
@@ -58,6 +59,8 @@ class EmbeddingRole(swap.Role, nn.Embedding):
         self.weight.requires_grad_(self._pe.was_trainable)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.weight.requires_grad and torch.is_grad_enabled():
+            warn("a patched sinusoid table gets no gradient; pe_kernels.hf.unpatch lets it train")
         return self._pe.encoding.table(input, dtype=self.weight.dtype)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -156,7 +156,7 @@ def test_a_nested_config_that_omits_its_defaults():
 
 @pytest.mark.parametrize("family", [name for name in DEFAULTS if "rope_theta" in DEFAULTS[name]])
 def test_omitted_keys_get_the_defaults_of_transformers(family):
-    name = f"{family}_text" if family.startswith("gemma3") else family
+    name = f"{family}_text" if family in ("gemma3", "gemma3n", "t5gemma2") else family
     saved = {"model_type": name, "hidden_size": 1024, "num_attention_heads": 4}
     if family in ("gptj", "codegen"):  # which have no rotary module
         config = load(saved)
@@ -206,6 +206,54 @@ def test_no_default_config_gives_a_warning():
                 read(config, layout=layout, layer_type=layer_type, seq_len=9)
                 accepted.add(name)
     assert len(accepted) > 200
+
+
+def default_configs():
+    for name in transformers.CONFIG_MAPPING:
+        with contextlib.suppress(Exception):  # some have no default, or need another package
+            kind = transformers.CONFIG_MAPPING[name]
+            if "text_config" not in kind.sub_configs and (config := kind()).rope_parameters:
+                yield config
+
+
+def silent_results(saved, config):
+    """Ours and transformers' frequencies and gain, wherever ours come without a word."""
+    try:
+        module = rotary_module(type(config).from_dict(copy.deepcopy(saved)))
+    except Exception:  # it has no such module, or several, or refuses this dict
+        return
+    types = getattr(module, "rope_type", None)
+    for layer_type in types if isinstance(types, dict) else [None]:
+        prefix = f"{layer_type}_" if layer_type else ""
+        with contextlib.suppress(ValueError, UserWarning):
+            layout = "interleaved" if saved.get("rope_interleave") else "half"
+            rope = read(saved, layout=layout, layer_type=layer_type, seq_len=9)
+            if (expected := getattr(module, f"{prefix}inv_freq", None)) is not None:
+                gain = getattr(module, f"{prefix}attention_scaling", 1.0)
+                yield [*rope.frequencies.abs().tolist(), rope.gain], [*expected.tolist(), gain]
+
+
+def test_no_key_that_is_left_out_gives_another_rotation_in_silence():
+    compared = 0
+    for config in default_configs():
+        saved = config.to_dict()
+        forms = [{key: value for key, value in saved.items() if key != "head_dim"}]
+        if not config.model_type.startswith(("gpt_neox", "modernbert")):  # see docs/models.md
+            older = {key: value for key, value in saved.items() if key != "rope_parameters"}
+            forms.append(older | {"rope_theta": 5e5})
+        for form in forms:
+            for ours, theirs in silent_results(form, config):
+                assert ours == pytest.approx(theirs, rel=1e-4), config.model_type
+                compared += 1
+    assert compared > 300
+
+
+def test_a_dynamic_schedule_starts_from_the_length_beside_it():
+    schedule = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 4}
+    saved = SIZES | {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": schedule}
+    with pytest.warns(UserWarning, match="max_position_embeddings = 4 in the schedule is ignored"):
+        rope = pe.Rotary.from_config(saved, layout="half", seq_len=9)
+    torch.testing.assert_close(rope.frequencies.float(), rotary_module(load(saved)).inv_freq)
 
 
 @pytest.mark.parametrize("layer_type", [FULL, SLIDING])

@@ -209,3 +209,53 @@ def test_a_stock_layer_under_selective_checkpointing():
     patched.model.layers[0] = copy.deepcopy(stock.model.layers[0])
     patched.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     tiny.assert_same_training(patched.train(), stock.train())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_positions_that_are_refilled_before_backward(family, reentrant):
+    gradients = []
+    for model in both(family, use_cache=False):
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        positions, mask = torch.arange(9)[None], torch.ones(2, 9)
+        y = model.train()(tiny.ids(), attention_mask=mask, position_ids=positions)[0]
+        positions %= 4
+        y.sin().sum().backward()
+        gradients.append(model.model.layers[0].self_attn.q_proj.weight.grad)
+    tiny.assert_same(*gradients)
+
+
+@pytest.mark.parametrize("change", ["list", "entries", "method"])
+def test_lists_and_methods_of_a_rotary_module_are_followed(monkeypatch, change):
+    patched, stock = both("qwen2_vl_text")
+    given = {"position_ids": torch.randint(30, (3, 2, 9))}
+    before, kind = tiny.output(stock, **given), type(stock.rotary_emb)
+    for model in (patched, stock):
+        if change == "list":
+            model.rotary_emb.mrope_section = [4, 2, 2]
+        elif change == "entries":
+            model.rotary_emb.mrope_section[:] = [4, 2, 2]
+    if change == "method":
+        method = kind.recomposition_frequencies
+        monkeypatch.setattr(kind, method.__name__, lambda self, x: method(self, x.flip(0)))
+    expected = tiny.output(stock, **given)
+    assert not torch.allclose(expected, before, atol=1e-2)
+    with pytest.warns(UserWarning, match="has changed"):
+        tiny.assert_same(tiny.output(patched, **given), expected)
+    assert hf.patch(patched) == ["rotary_emb"]
+    tiny.assert_same(tiny.output(patched, **given), expected)
+
+
+@pytest.mark.filterwarnings("error:.*has no effect")
+@pytest.mark.parametrize("divide", [torch.Tensor.div, torch.Tensor.div_])
+def test_frequencies_that_are_assigned_give_a_warning(divide):
+    patched, stock = both()
+    rotary = patched.model.rotary_emb
+    rotary.inv_freq = rotary.inv_freq.bfloat16().float()
+    rotary.inv_freq = stock.model.rotary_emb.inv_freq.clone()
+    with pytest.warns(UserWarning, match="new inv_freq has no effect.*unpatch and then patch"):
+        rotary.inv_freq = divide(rotary.inv_freq, 4)
+    stock.model.rotary_emb.inv_freq /= 4
+    assert hf.unpatch(patched) == hf.patch(patched)
+    tiny.assert_same(tiny.output(patched), tiny.output(stock))

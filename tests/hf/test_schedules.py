@@ -143,3 +143,9 @@ def test_frequencies_set_by_hand_are_kept():
     stock.model.rotary_emb.inv_freq[1:] *= 1.003
     stock.model.rotary_emb.attention_scaling = 1.25
     tiny.assert_same(tiny.output(tiny.patched_copy(stock)), tiny.output(stock))
+
+
+def test_longrope_runs_on_the_meta_device():
+    patched = tiny.patched_copy(build("longrope"))
+    mask = torch.zeros(2, 1, 9, 9, device="meta")
+    assert tiny.output(patched.to("meta"), attention_mask=mask).shape == (2, 9, 64)

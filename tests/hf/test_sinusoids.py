@@ -113,3 +113,14 @@ def test_a_trainable_table_is_frozen_until_unpatch():
     assert not weight.requires_grad
     hf.unpatch(model)
     assert weight.requires_grad
+
+
+def test_a_table_that_is_unfrozen_gives_a_warning():
+    model = tiny.patched_copy(tiny.seq2seq("whisper")).requires_grad_()
+    with pytest.warns(UserWarning, match="gets no gradient"):
+        model.model.encoder(torch.randn(1, 4, 40))
+
+
+def test_a_table_with_a_padding_row_is_not_taken_for_a_trained_one():
+    model = tiny.seq2seq("fsmt", src_vocab_size=64, tgt_vocab_size=64)
+    tiny.assert_refused(model, "^(?!.*trained).*FSMT")
