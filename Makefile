@@ -114,7 +114,7 @@ gpu-rehearsal: $(VENV)/libraries
 	rm -rf build/rehearsal
 	$(MAKE) --keep-going --jobs=1 --old-file=gpu-library $(STAGES:%=gpu-%) \
 	  PYTHON=$(BIN)/python SIMULATE="-m tests.support.rehearse" DEVICE=cpu \
-	  ON_GPU="-k 'cuda or triton'" RESULTS=build/rehearsal
+	  ON_GPU="tests/backends/test_sizes.py -k 'cuda or triton'" RESULTS=build/rehearsal
 
 clean:
 	rm -rf $(VENV) $(OLDEST) $(WHEEL) build dist *.egg-info pe_kernels/*.so

@@ -136,8 +136,10 @@ def gather(
     outputs = list(ours(*inputs))
     grads = [torch.randn_like(y) for y in outputs] if backward else None
     exact = [x.float() for x in inputs]
-    exact_grads = grads and [grad.float() for grad in grads]
     plain = eager(exact[0], dataclasses.replace(work, dropout=0.0) if dropout else work)
+    if dropout and grads:  # a result that is zero anyway does not show its mask
+        grads[0].masked_fill_(plain(*exact)[0].abs() < 1e-5, 0)
+    exact_grads = grads and [grad.float() for grad in grads]
     undropped = None if dropout else [each.detach() for each in _bound(plain, exact, exact_grads)()]
 
     def expect(y: Tensor) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 Run = Callable[[], object]
+ROUNDS = 15
 
 
 @functools.cache

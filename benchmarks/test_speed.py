@@ -13,7 +13,6 @@ import torch
 from benchmarks import accumulation, contenders, measure, new_lengths, results, step, workloads
 from benchmarks.contenders import Contender
 
-ROUNDS = 15
 LARGE = 2**23  # elements, from which slow rivals get fewer rounds
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -68,7 +67,7 @@ def take_turns(
     benchmark: Any,
     everyone: list[Contender],
     seconds: Callable[[measure.Run], float],
-    rounds: int = ROUNDS,
+    rounds: int = measure.ROUNDS,
     allowance: float = math.inf,
 ) -> dict[str, list[float]]:
     """Each round times every contender once, in a new order, after one untimed call of its own.
@@ -194,7 +193,7 @@ def test_a_length_not_seen_before(
             times[label].append(seconds)
         Clock.now += times["new"][-1]
 
-    benchmark.pedantic(one_round, rounds=4 * ROUNDS)
+    benchmark.pedantic(one_round, rounds=4 * measure.ROUNDS)
     row: dict[str, Any] = {"suite": "new length", "workload": name, "dtype": "float32"}
     row["pass"] = "forward"
     row["microseconds"] = {label: results.summary(each) for label, each in times.items()}

@@ -36,7 +36,7 @@ def main():
     accumulation.WORK = small(accumulation.WORK)
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cpu"] = (2, size, torch.float32)
-    wall_seconds = measure.wall_seconds
+    measure.ROUNDS, wall_seconds = 2, measure.wall_seconds
     measure.wall_seconds = lambda run, device, calls=1: wall_seconds(run, device)
     for by_device in (contenders.OURS, selection._PREFERENCE):
         by_device["cpu"] = by_device["cuda"]
