@@ -26,7 +26,8 @@ def rope(model: Settings, layer_type: str | None, seq_len: int | None) -> Settin
     stated = [each for each in by_type.values() if each] if by_type else [ropes.flat(model)]
     for key in keys.UNSCALED:  # not "type" or "factor", which could mean anything out there
         _inherit(result, model, key, stated)
-    _inherit_lengths(result, model, bool(by_type))
+    _inherit_longest(result, model, stated)
+    _inherit_trained(result, model, bool(by_type))
     if model["model_type"] in families.HAS_DEFAULT_ROPE and not any(stated):
         model.notes.append(
             "rope_parameters and rope_scaling are absent, so the other keys decide; transformers "
@@ -56,12 +57,16 @@ def _inherit(rope: Settings, model: Settings, key: str, stated: list[Rope]) -> N
         )
 
 
-def _inherit_lengths(rope: Settings, model: Settings, is_layered: bool) -> None:
+def _inherit_longest(rope: Settings, model: Settings, stated: list[Rope]) -> None:
+    """transformers' dynamic schedule never reads a length of its own. A dialect's does."""
     if name := reading.size_name(model, keys.LONGEST):
         rope.defaults[keys.LONGEST] = model[name]
-        is_nomic = "max_trained_positions" in model  # whose dialect puts that length inside
-        if rope.given.get("rope_type") == "dynamic" and not is_nomic:
+        is_stated = keys.LONGEST in rope.given and any(keys.LONGEST in each for each in stated)
+        if is_stated and rope.given.get("rope_type") == "dynamic":
             _override(rope, keys.LONGEST, model[name])
+
+
+def _inherit_trained(rope: Settings, model: Settings, is_layered: bool) -> None:
     if keys.TRAINED not in model or not ropes.is_scaled(rope.given):
         return
     outside, inside = model[keys.TRAINED], rope.given.get(keys.TRAINED)
@@ -73,16 +78,15 @@ def _inherit_lengths(rope: Settings, model: Settings, is_layered: bool) -> None:
         return
     # Phi-3 keeps the true value outside, so transformers prefers that one for every model.
     _override(rope, keys.TRAINED, outside)
-    rope.given[keys.TRAINED] = outside
 
 
 def _override(rope: Settings, key: str, outside: object) -> None:
     if differ(inside := rope.given.get(key, outside), outside):
-        rope.given[key] = outside
         rope.notes.append(
             f"{key} = {brief(inside)} in the schedule is ignored: "
             f"the {brief(outside)} beside it overrides it"
         )
+    rope.given[key] = outside
 
 
 def _missing_base(model: Settings) -> float:

@@ -140,7 +140,7 @@ def _as_trained(rotary: nn.Module) -> Any:
                 raise ValueError(f"its {name} has lost its float32 values and cannot be rebuilt")
         elif live.is_meta or (
             # Values that differ by more than rounding were set on purpose, and are kept.
-            fits_16_bits(value) and torch.allclose(value, exact, rtol=2**-7, atol=2**-24)
+            fits_16_bits(value) and equal_but_for_a_cast(value, exact)
         ):
             result._buffers[name] = exact
     return result
@@ -148,6 +148,12 @@ def _as_trained(rotary: nn.Module) -> Any:
 
 def as_tuple(tables: Any) -> tuple[Any, ...]:
     return tuple(tables) if isinstance(tables, (tuple, list)) else (tables,)
+
+
+def equal_but_for_a_cast(x: Tensor, y: Tensor) -> bool:
+    """Within one step of bfloat16, or of float16's subnormals."""
+    common = torch.promote_types(x.dtype, y.dtype)
+    return torch.allclose(x.to("cpu", common), y.to("cpu", common), rtol=2**-7, atol=2**-24)
 
 
 def fits_16_bits(x: Tensor) -> bool:

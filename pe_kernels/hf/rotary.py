@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.hf import rebind, swap
+from pe_kernels.hf import copies, rebind, swap
 from pe_kernels.hf.angles import Positions, StockTables, hand_out
 from pe_kernels.hf.attention import AttentionRole
 from pe_kernels.hf.schedules import Fixed, Schedule
@@ -72,19 +72,13 @@ class TablelessRole(swap.Role):
     """A rotary module that builds no table."""
 
     _pe: RotaryState
-    _methods: ClassVar[tuple[tuple[str, Any], ...]]  # that the probed forward calls
 
     @classmethod
     def _subclass(cls, stock: type[nn.Module], key: Any) -> type[nn.Module]:
         bindings, methods = rebind.bindings(stock.forward, None), rebind.methods_called(stock)
-        return swap.derive(
-            cls, stock, (cls, stock), key, bindings, methods, lambda: {"_methods": methods}
-        )
+        return swap.derive(cls, stock, (cls, stock), key, bindings, methods=methods)
 
     def _is_outdated(self: Any) -> bool:
-        for name, method in self._methods:
-            if getattr(self._stock, name) is not method:
-                return True
         return swap.Role._is_outdated(self) or not swap.still_has(self, self._pe.settings)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
@@ -103,10 +97,7 @@ def _may_differ(old: object, new: Tensor) -> bool:
     """By more than a move or a cast. ``module.inv_freq /= 4`` assigns the tensor that it wrote."""
     if not isinstance(old, Tensor) or old.is_meta or new.is_meta:
         return False
-    if old is new or old.shape != new.shape:
-        return True
-    common = torch.promote_types(old.dtype, new.dtype)
-    return not torch.allclose(old.to("cpu", common), new.to("cpu", common), 2**-7, 2**-24)
+    return old is new or old.shape != new.shape or not copies.equal_but_for_a_cast(old, new)
 
 
 class RotaryRole(TablelessRole):

@@ -23,8 +23,8 @@ class Role:
     _stock: ClassVar[type[nn.Module]]
     _role: ClassVar[type["Role"]]
     _key: ClassVar[Any]
-    # What was probed: the stock class's forward, and the globals that it relies on.
-    _probed: ClassVar[tuple[Callable[..., Any] | None]]
+    # What was probed: the stock class's methods by name, and the globals that they rely on.
+    _probed: ClassVar[tuple[tuple[str, Any], ...]]
     _bindings: ClassVar[tuple[Binding, ...]]
     _pe: Any
 
@@ -44,7 +44,10 @@ class Role:
         for scope, name, value in self._bindings:
             if scope.get(name) is not value:
                 return True
-        return self._stock.forward is not self._probed[0]
+        for name, method in self._probed:  # noqa: SIM110 - as in still_has
+            if getattr(self._stock, name) is not method:
+                return True
+        return False
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class made at run time has no name to import, so it is made again on loading.
@@ -73,14 +76,17 @@ def derive(
     bindings: Sequence[Binding] = (),
     version: Hashable = None,
     members: Callable[[], dict[str, Any]] = dict,
+    methods: Sequence[tuple[str, Any]] = (),
 ) -> type[nn.Module]:
     """One class for all modules that are patched alike, so that they share compiled code.
 
-    ``version`` tells apart the states of whatever else ``members`` depends on.
+    ``methods`` were probed along with ``forward``. ``version`` tells apart the states of whatever
+    else ``members`` depends on.
     """
-    identity = (role, stock, key, stock.forward, version, *(id(each[2]) for each in bindings))
+    probed = (("forward", stock.forward), *methods)
+    identity = (role, stock, key, probed, version, *(id(each[2]) for each in bindings))
     if identity not in _classes:
-        own = {"_role": role, "_stock": stock, "_key": key, "_probed": (stock.forward,)}
+        own = {"_role": role, "_stock": stock, "_key": key, "_probed": probed}
         own |= {"_bindings": tuple(bindings)}
         own |= {"__module__": role.__module__, "__init__": _builds_stock(stock)}
         # The name is kept because transformers and FSDP choose modules by it.
@@ -114,7 +120,7 @@ def blank(
 @functools.cache
 def _outdated(cls: Any) -> type[nn.Module]:
     """A class is made from the code as it is now, which was not probed if it had changed."""
-    return type(cls.__name__, (cls,), {"_stock": cls._stock, "_probed": (None,)})
+    return type(cls.__name__, (cls,), {"_stock": cls._stock, "_probed": (("forward", None),)})
 
 
 # A module's plain attributes, by name.
