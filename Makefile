@@ -29,7 +29,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
 	  tests/core tests/ops/test_autograd.py tests/test_compatibility.py \
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
-	  -k "not (avx2 or baseline or cuda-backward or cuda-scattered)"
+	  -k "not (avx2 or baseline or drawn_calls and cuda or machine_code)" $(ARGS)
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)

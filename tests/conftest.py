@@ -1,7 +1,13 @@
+import gc
+import os
+
 import pytest
 import torch
 
 from tests.support import backends
+
+# Or Inductor would compile and load a probe of each instruction set, in each process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_addoption(parser):
@@ -9,8 +15,18 @@ def pytest_addoption(parser):
     parser.addoption("--only-slow", action="store_true", help="run those and no others")
 
 
+def is_slow_to_simulate(item):
+    marker = item.get_closest_marker("slow_on")
+    if marker is None or backends.GPU:
+        return False
+    given = item.callspec.params
+    return (given.get("device") or given["any_device"]).partition("-")[0] in marker.args
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_slow_to_simulate, items):
+        item.add_marker(pytest.mark.slow)
     only_slow = config.getoption("--only-slow")
     if only_slow:
         items[:] = [item for item in items if item.get_closest_marker("slow")]
@@ -22,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
         if item.get_closest_marker("gpu") and not backends.GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _frozen_imports():
+    """Keeps the garbage collector from walking the imported libraries again and again."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

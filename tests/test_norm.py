@@ -50,7 +50,11 @@ def test_head_widths(any_device, width, dtype):
     ("heads", "width", "across_heads"),
     [(64, 128, True), (128, 128, True), (5, 72, True), (1, 8192, True), (2, 1200, False)],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(torch.float32, marks=pytest.mark.slow_on("triton")), torch.bfloat16],
+    ids=str,
+)
 def test_wide_means(any_device, heads, width, across_heads, dtype):
     length = 2 if backends.is_interpreted() else 11
     inputs = [leaf(any_device, 1, count, length, width, dtype=dtype) for count in (heads, 1)]

@@ -31,12 +31,14 @@ def library():
     return cuda.BACKEND.library
 
 
-OTHER_TARGETS = [pytest.param(t, marks=pytest.mark.slow) for t in ("sm_80", "sm_100", "gfx942")]
+def test_triton_launchers_compile(triton):
+    processes.python("-m", "tests.support.compile_triton", "sm_90", "bfloat16")
 
 
-@pytest.mark.parametrize("target", ["sm_90", *OTHER_TARGETS])
-def test_triton_launchers_compile(triton, target):
-    processes.python("-m", "tests.support.compile_triton", target)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_triton_launchers_compile_for_every_target_and_dtype(triton, target):
+    processes.python("-m", "tests.support.compile_triton", target, "bfloat16", "float32", "float16")
 
 
 def test_the_cuda_library_loads_and_holds_each_architecture(triton, library):

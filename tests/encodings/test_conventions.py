@@ -114,7 +114,7 @@ def test_packed_q_and_k_may_differ_in_heads(device):
         assert_rounded(y, *ROTARY.apply(x.double(), positions[:, None, None], torch.tensor(0)))
 
 
-@pytest.mark.parametrize("padding_idx", [3, -1])
+@pytest.mark.parametrize("padding_idx", [pytest.param(3, marks=pytest.mark.slow_on("triton")), -1])
 def test_padding_row_gets_exactly_no_gradient(device, padding_idx):
     weight = torch.randn(4, 8, device=device, requires_grad=True)
     ids = torch.full((3073,), 3, device=device)

@@ -42,7 +42,9 @@ def test_the_comparison_would_show_a_wrong_angle(family, monkeypatch):
         tiny.assert_same(output(patched, inputs), output(stock, inputs))
 
 
-@pytest.mark.parametrize("family", [flux, wan, dinov3])
+@pytest.mark.parametrize(
+    "family", [flux, pytest.param(wan, marks=pytest.mark.slow_on("triton")), dinov3]
+)
 def test_on_each_backend(family, device):
     patched, stock, inputs = both(family)
     inputs = {name: x.to(device) for name, x in inputs.items()}

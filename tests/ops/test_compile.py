@@ -16,6 +16,7 @@ def _fresh_compiler():
 
 
 @pytest.mark.parametrize("name", ["add", "embed", "rotate", "sum_rows"])
+@pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, name):
     def values(*shape):
         return torch.randn(shape, device=device).transpose(0, -2).requires_grad_()
@@ -67,12 +68,14 @@ def assert_like_eager(compiled, model, *arguments):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow_on("triton", "cuda")
 def test_inductor_forward_and_backward(device, dynamic):
     model = Model().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic)
     assert_like_eager(compiled, model, torch.randint(20, (2, 5), device=device), 3)
 
 
+@pytest.mark.slow_on("triton", "cuda")
 def test_new_lengths_and_offsets_make_at_most_three_graphs(device):
     model, counter = Model().to(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, backend=counter)

@@ -184,7 +184,13 @@ def weight_gradient(ids, grad, rows, **options):
     return torch.autograd.grad(pe.embed(ids, weight, None, **options), weight, grad)[0]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(x, marks=[pytest.mark.slow_on("triton")] * (x != torch.bfloat16))
+        for x in DTYPES
+    ],
+)
 def test_4_weight_gradients_are_summed_in_float32(any_device, dtype):
     ids = torch.ones(4096, dtype=torch.int64, device=any_device)
     total = weight_gradient(ids, torch.ones(4096, 8, dtype=dtype, device=any_device), 3)

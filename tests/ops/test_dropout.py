@@ -209,6 +209,7 @@ def check_masks(run, module, device="cpu"):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow_on("triton")
 def test_checkpointing(device, reentrant):
     module, anchor = Twice(device), torch.zeros((), device=device, requires_grad=True)
 
@@ -248,6 +249,7 @@ def test_vmap(randomness):
 
 
 @pytest.mark.parametrize("op", [ENCODE, SUM_ROWS], ids=["encode", "sum_rows"])
+@pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, op):
     ids, rope = torch.randint(4, (2, 3), device=device), pe.Rotary(8, layout="half")._text
     options = {"dropout": 0.25, "seed": torch.tensor(9, device=device), "token_numbers": ids + 5}

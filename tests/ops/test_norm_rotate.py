@@ -115,6 +115,7 @@ def test_changing_q_before_backward_is_an_error():
 
 
 @pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=["forward", "backward"])
+@pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, op):
     q, k, _, k_weight = inputs(device, batch=1)
     data = (q, k, torch.randn(2, 8, device=device, requires_grad=True), k_weight)
@@ -126,6 +127,7 @@ def test_opcheck(device, op):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow_on("triton", "cuda")
 def test_inductor(device, dynamic):
     torch.compiler.reset()
     leaves, compiled = inputs(device), torch.compile(ours, fullgraph=True, dynamic=dynamic)
@@ -185,6 +187,7 @@ def test_transforms(name):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow_on("triton")
 def test_checkpointing(device, reentrant):
     leaves = inputs(device, batch=1)
     loss(checkpoint(ours, *leaves, use_reentrant=reentrant)).backward()

@@ -210,6 +210,7 @@ assert torch.equal(rope(x, out=x), expected)
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("name", ["rotate_out", "norm_rotate_out"])
+@pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, name, in_place):
     q, k = torch.randn(2, 3, 4, 16, device=device), torch.randn(2, 3, 1, 16, device=device)
     out, cache = q if in_place else torch.zeros_like(q), torch.zeros(2, 9, 1, 16, device=device)
@@ -243,6 +244,7 @@ def assert_steps_alike(step, traced, device="cpu"):
 
 @both
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow_on("triton", "cuda")
 def test_compiled_steps(device, turn, dynamic):
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         compiled = torch.compile(Step(turn), fullgraph=True, dynamic=dynamic)

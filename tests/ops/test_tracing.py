@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import pe_kernels as pe
 from pe_kernels.positions import from_mask, grid, packed
+from tests.support import backends
 from tests.support.oracle import assert_same_bits
 
 SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
@@ -124,7 +125,7 @@ def test_a_scale_that_changes_makes_two_graphs(device, name, dtype):
     }[name]
     counter, x = CompileCounterWithBackend("aot_eager"), WEIGHT.to(device, dtype, copy=True)
     compiled = torch.compile(function, fullgraph=True, backend=counter)
-    for step in range(12):
+    for step in range(4 if backends.is_interpreted() else 12):
         results = []
         for each in (compiled, function):
             torch.manual_seed(step)

@@ -193,6 +193,7 @@ def backward(f, inputs, incoming, parameters=()):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.slow_on("triton")
 def test_checkpointed_rotation(device, heads, reentrant, compiled):
     # With one head the transposed view is contiguous too, so a copy cannot hide a write.
     q, k, *incoming = (
@@ -234,6 +235,7 @@ def check_checkpointed_lookup_and_encoding(recipe, device, reentrant, compiled):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow_on("triton")
 def test_checkpointed_lookup_and_encoding(recipe, device, reentrant):
     check_checkpointed_lookup_and_encoding(recipe, device, reentrant, compiled=False)
 
@@ -258,6 +260,7 @@ def test_inference_mode_and_then_training(recipe, device):
     agree(lambda f: backward(f, inputs, incoming, parameters()), *lookups(recipe))
 
 
+@pytest.mark.slow_on("triton")
 def test_sparse_adam(recipe, device):
     start = torch.randn(ROWS, WIDTH, device=device)
     batches = [some_ids(device, 2, 5), some_ids(device, 1, 3), some_ids(device, 2, 5)]

@@ -1,4 +1,4 @@
-"""Drives Triton's real launchers for one target, without a GPU: python -m ... sm_90"""
+"""Drives Triton's real launchers for one target, without a GPU: python -m ... sm_90 bfloat16"""
 
 import sys
 
@@ -6,8 +6,6 @@ import torch
 
 import pe_kernels as pe
 from tests.support import no_gpu_driver
-
-DTYPES = [torch.bfloat16, torch.float32, torch.float16]
 
 
 def options(dtype):
@@ -101,9 +99,9 @@ def norm_sizes(launches, target):
     step(1, 2, 128, 128, across_heads=True)  # the most channels under one mean
 
 
-def main(target):
+def main(target, dtypes):
     with no_gpu_driver.compiling_for(target) as launches:
-        for dtype in DTYPES:
+        for dtype in dtypes:
             for y in (*options(dtype), *norm_options(dtype)):
                 y.sum().backward()
         in_place(torch.bfloat16)
@@ -121,4 +119,4 @@ def main(target):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], [getattr(torch, name) for name in sys.argv[2:]])

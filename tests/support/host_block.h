@@ -23,6 +23,28 @@
 
 namespace pe {
 
+// Where a fiber, or the scheduler, goes on. swapcontext makes a system call, which is most of the
+// time of a kernel that shuffles, so only AddressSanitizer, which must see each switch, gets it.
+struct Place {
+  ucontext_t context{};
+  void* jump[5];
+  bool has_jump = false;
+
+  [[gnu::noinline]] void go() {
+    if (has_jump) __builtin_longjmp(jump, 1);
+    setcontext(&context);
+  }
+
+  [[gnu::noinline]] void leave_for(Place& other) {
+#if defined(__SANITIZE_ADDRESS__) || !defined(__x86_64__)
+    swapcontext(&context, &other.context);
+#else
+    has_jump = true;
+    if (!__builtin_setjmp(jump)) other.go();
+#endif
+  }
+};
+
 class HostBlock {
  public:
   static constexpr int kWarpSize = 32, kMaxThreads = 128;
@@ -46,7 +68,7 @@ class HostBlock {
       running = next;
       PE_IF_SANITIZED(void* saved);
       PE_IF_SANITIZED(__sanitizer_start_switch_fiber(&saved, next->stack.get(), kStackBytes));
-      swapcontext(&scheduler, &next->context);
+      scheduler.leave_for(*next);
       PE_IF_SANITIZED(__sanitizer_finish_switch_fiber(saved, nullptr, nullptr));
     }
   }
@@ -95,8 +117,7 @@ class HostBlock {
   struct alignas(16) Line {
     char bytes[16];
   };
-  struct Fiber {
-    ucontext_t context;
+  struct Fiber : Place {
     std::unique_ptr<char[]> stack;
   };
   struct Thread {
@@ -127,6 +148,7 @@ class HostBlock {
     Fiber& fiber = fibers[index];
     if (!fiber.stack) fiber.stack.reset(new char[kStackBytes]);
     PE_IF_SANITIZED(__asan_unpoison_memory_region(fiber.stack.get(), kStackBytes));
+    fiber.has_jump = false;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
     makecontext(&fiber.context, [] { get().run_threads(); }, 0);
@@ -146,13 +168,13 @@ class HostBlock {
       ++finished;
     }
     PE_IF_SANITIZED(__sanitizer_start_switch_fiber(nullptr, scheduler_stack, scheduler_bytes));
-    setcontext(&scheduler);
+    scheduler.go();
   }
 
   void wait() {
     void* saved = nullptr;
     PE_IF_SANITIZED(__sanitizer_start_switch_fiber(&saved, scheduler_stack, scheduler_bytes));
-    swapcontext(&running->context, &scheduler);
+    running->leave_for(scheduler);
     arrive(saved);
   }
 
@@ -168,7 +190,7 @@ class HostBlock {
   Thread threads[kMaxThreads];
   Fiber fibers[kMaxThreads];
   Fiber* running;
-  ucontext_t scheduler{};
+  Place scheduler;
   const void* scheduler_stack;
   size_t scheduler_bytes;
   std::map<const void*, std::vector<Line>> memory;

@@ -45,6 +45,25 @@ def _cached(numpy_type):
     return lambda of: of_scalar(of) if type(of) is tl.dtype else numpy_type(of)
 
 
+# A third of its time goes on deriving the same few types and shapes again, for each value.
+_block_fields, _tensor_fields = {}, {}
+
+
+def _init_block(self, element_ty, shape, init=tl.block_type.__init__):
+    key = (element_ty.name, *shape)
+    if (fields := _block_fields.get(key)) is None:
+        init(self, element_ty, shape)
+        fields = _block_fields[key] = vars(self).copy()
+    vars(self).update(fields)
+
+
+def _init_tensor(self, handle, type, init=tl.tensor.__init__):
+    if (fields := _tensor_fields.get(type.name)) is None:
+        init(self, None, type)
+        fields = _tensor_fields[type.name] = vars(self).copy()
+    vars(self).update(fields, handle=handle)
+
+
 @contextlib.contextmanager
 def adjusted():
     builder = interpreter.interpreter_builder
@@ -52,6 +71,8 @@ def adjusted():
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
     with (
         mock.patch.object(builder, "options", options),
+        mock.patch.object(tl.block_type, "__init__", _init_block),
+        mock.patch.object(tl.tensor, "__init__", _init_tensor),
         mock.patch.multiple(
             interpreter,
             _convert_float=_rounding(interpreter._convert_float),
