@@ -187,8 +187,9 @@ def weight_gradient(ids, grad, rows, **options):
 @pytest.mark.parametrize(
     "dtype",
     [
-        pytest.param(x, marks=[pytest.mark.slow_on("triton")] * (x != torch.bfloat16))
-        for x in DTYPES
+        torch.bfloat16,
+        pytest.param(torch.float16, marks=pytest.mark.slow_on("triton")),
+        pytest.param(torch.float32, marks=pytest.mark.slow_on("triton")),
     ],
 )
 def test_4_weight_gradients_are_summed_in_float32(any_device, dtype):
