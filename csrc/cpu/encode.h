@@ -7,19 +7,24 @@
 
 #include "dropout.h"
 #include "kernels.h"
-#include "rows.h"
+#include "streaming.h"
 
 namespace pe {
 namespace {
 
 constexpr int64_t kTaskElements = 65536;  // of adjacent heads in one task
 
+int64_t all_rows(const Geometry& g) {
+  const auto& [x, k] = g.operands;
+  return (x.batch * x.heads + k.batch * k.heads) * g.length;
+}
+
 // One thread's share of a call.
 template <class T>
 class Encoder {
  public:
   static int64_t scratch_size(const Geometry& g) {
-    return Tile::scratch_size(g) + Mask::scratch_size(g) + divide_up(g.width, 16) * 16;
+    return Tile::scratch_size(g) + Mask::scratch_size(g) + Streamer<T>::scratch_size(g);
   }
 
   Encoder(const Geometry& g, const Buffers& io, float* memory)
@@ -27,7 +32,7 @@ class Encoder {
         io(io),
         tile(g, io, memory),
         mask(g, io, memory + Tile::scratch_size(g)),
-        undropped(memory + Tile::scratch_size(g) + Mask::scratch_size(g)) {}
+        staged(memory + Tile::scratch_size(g) + Mask::scratch_size(g)) {}
 
   Status run(int operand, int part, int parts) {
     const Operand& x = g.operands[operand];
@@ -58,13 +63,14 @@ class Encoder {
     const int64_t row_bytes = g.width * sizeof(T), rows = x.batch * x.heads * g.length;
     const bool is_cached = g.id_type == kAbsent && rows * row_bytes <= kCachedBytes;
     rows_ahead = is_cached ? 0 : divide_up(kBytesAhead, row_bytes);
+    const Streamer<T> streamer(g, all_rows(g), io.in[operand] == io.out[operand], staged);
     int64_t b = begin / inner / outer, o = begin / inner % outer, i = begin % inner;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t s = (heads_inner ? o : i) * span, h = (heads_inner ? i : o) * group;
       const int64_t tokens = least(span, g.length - s), heads = least(group, x.heads - h);
       if (!fused && !tile.fill(b, s, tokens)) return kBadPosition;
       for (int64_t n = 0; n < (heads_inner ? 1 : heads); ++n) {
-        if (!encode(operand, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}))
+        if (!encode(operand, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}, streamer))
           return kBadId;
       }
       if (++i < inner) continue;
@@ -78,7 +84,7 @@ class Encoder {
 
  private:
   // False for a bad id.
-  bool encode(int operand, const Line line) {
+  bool encode(int operand, const Line line, const Streamer<T>& streamer) {
     const Operand& x = g.operands[operand];
     const T* const source = static_cast<const T*>(io.in[operand]);
     const int64_t at = line.b * x.in_batch + line.s * x.in_seq + line.h * x.in_head;
@@ -90,7 +96,13 @@ class Encoder {
     rows.ahead = rows_ahead * rows.in_step * sizeof(T);
     if (g.id_type == kAbsent && !fused && !io.seed) {
       rows.in += at;
-      g.run_count > 1 && rows_ahead ? encode_in_order(rows) : encode_rows(g, rows);
+      if (streamer.takes(rows)) {
+        streamer.turn(rows);
+      } else if (g.run_count > 1 && rows_ahead) {
+        encode_in_order(rows);
+      } else {
+        encode_rows(g, rows);
+      }
       return true;
     }
 
@@ -114,10 +126,10 @@ class Encoder {
         encode_row(row, line.b, line.s + i, unencoded);
         continue;
       }
-      const Rows<T, float> to_scratch{row.in, undropped, row.term, 1, 0, 0, 0, row.ahead};
+      const Rows<T, float> to_scratch{row.in, staged, row.term, 1, 0, 0, 0, row.ahead};
       encode_row(to_scratch, line.b, line.s + i, unencoded);
       const auto kept = mask.of(index_at(g, io, to + i * rows.out_step), g.width);
-      const float* const from = undropped;
+      const float* const from = staged;
       store_each(row.out, g.width,
                  [=](int64_t c, int n) PE_LAMBDA { return load(from + c, n) * kept(c); });
     }
@@ -128,11 +140,7 @@ class Encoder {
   void encode_in_order(const Rows<T>& rows) const {
     const int64_t together = divide_up(rows_ahead, 2), ahead = rows_ahead * rows.out_step;
     for (int64_t i = 0; i < rows.count; i += together) {
-      Rows<T> few = rows;
-      few.in += i * rows.in_step;
-      few.out += i * rows.out_step;
-      few.term += i * rows.term_step;
-      few.count = least(together, rows.count - i);
+      const Rows<T> few = rows.from(i, together);
       for (int64_t row = 0; row < few.count; ++row) {
         for (int64_t c = 0; c < g.width; c += kLineBytes / sizeof(T)) {
           prefetch(few.out + row * few.out_step + c, ahead * sizeof(T));
@@ -154,7 +162,7 @@ class Encoder {
   const Buffers& io;
   Tile tile;
   Mask mask;
-  float* const undropped;  // one row
+  float* const staged;  // a row before its dropout, or the streamer's
   bool fused = false;
   int64_t rows_ahead = 0;
 };

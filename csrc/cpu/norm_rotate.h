@@ -9,7 +9,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "rows.h"
+#include "streaming.h"
 
 namespace pe {
 namespace {
@@ -54,6 +54,11 @@ PE_INLINE Floats totals(const float* vectors) {
   }
 }
 
+int64_t all_rows(const Norm& a) {
+  const auto& [q, k] = a.sides;
+  return q.batch * q.length * q.heads + k.batch * k.length * k.heads;
+}
+
 // One thread's share of one side.
 template <class T>
 class Normer {
@@ -61,7 +66,7 @@ class Normer {
   static int64_t scratch_size(const Norm& a, const NormSide& x) {
     const int64_t rows = sweep_rows(a, x);
     return Tile::scratch_size(a.g) + (x.weight_rows + rows) * pitch_of(a) +
-           (2 * kLanes + 2) * padded(rows);
+           (2 * kLanes + 2) * padded(rows) + Streamer<T>::scratch_size(a.g);
   }
 
   Normer(const Norm& a, const NormSide& x, float* memory)
@@ -77,7 +82,8 @@ class Normer {
         squares(rows + capacity * pitch),
         dots(squares + kLanes * padded(capacity)),
         factors(dots + kLanes * padded(capacity)),
-        slopes(factors + padded(capacity)) {
+        slopes(factors + padded(capacity)),
+        streamer(a.g, all_rows(a), x.in == x.out, slopes + padded(capacity)) {
     std::memset(squares, 0, 2 * kLanes * padded(capacity) * sizeof(float));
     read_weights();
   }
@@ -212,7 +218,7 @@ class Normer {
     Rows<float, T, true> normed{rows, out.first, terms, line.count, pitch, out.step};
     normed.term_step = line.along_heads ? 0 : Terms::token_size(a.g);
     normed.factors = factors;
-    turn_rows(a.g, normed);
+    streamer.takes(normed) ? streamer.turn(normed) : turn_rows(a.g, normed);
   }
 
   // Leaves the turned gradient in `rows`, and each row's factor and slope.
@@ -279,6 +285,7 @@ class Normer {
   float *const squares, *dots;  // a vector of partial sums for each row
   float* const factors;         // for each row, the inverse of its root mean square
   float* const slopes;          // for each row, what its input adds to its gradient
+  const Streamer<T> streamer;
 };
 
 Status norm_rotate(const Norm& a, int part, int parts) {

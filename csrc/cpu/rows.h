@@ -60,6 +60,17 @@ struct Rows {
   uint64_t ahead;  // bytes from an element to one that will soon be read
   const float* factors;
 
+  // At most `limit` of them, from row `first`.
+  Rows from(int64_t first, int64_t limit) const {
+    Rows few = *this;
+    few.in += first * in_step;
+    few.out += first * out_step;
+    few.term += first * term_step;
+    if (kScaled) few.factors += first;
+    few.count = least(limit, count - first);
+    return few;
+  }
+
   // Calls body(read, out, term) for each row, from channel `channel`.
   template <class Body>
   PE_LAMBDA void each(int64_t channel, Body body) const {

@@ -299,5 +299,22 @@ PE_INLINE Floats load_ahead(const T* from, int count, uint64_t bytes) {
   return load(from, count);
 }
 
+// Stores an aligned vector past the caches. Other threads see it after finish_streams.
+#if defined(__x86_64__)
+constexpr bool kCanStream = true;
+PE_INLINE void finish_streams() { _mm_sfence(); }
+#if defined(__AVX512F__)
+PE_INLINE void stream(float* to, Floats v) { _mm512_stream_ps(to, v); }
+#elif defined(__AVX2__)
+PE_INLINE void stream(float* to, Floats v) { _mm256_stream_ps(to, v); }
+#else
+PE_INLINE void stream(float* to, Floats v) { _mm_stream_ps(to, v); }
+#endif
+#else
+constexpr bool kCanStream = false;
+PE_INLINE void finish_streams() {}
+PE_INLINE void stream(float* to, Floats v) { store(to, v); }
+#endif
+
 }  // namespace
 }  // namespace pe

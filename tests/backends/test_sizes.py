@@ -1,10 +1,12 @@
 """Sizes that cross tiles, threads, grid limits and 32-bit offsets."""
 
+import functools
+
 import pytest
 import torch
 
 import pe_kernels as pe
-from tests.support import backends, oracle
+from tests.support import backends, oracle, outs
 from tests.support.oracle import Part, Recipe, assert_rounded
 
 
@@ -47,6 +49,32 @@ def test_strided_positions_along_a_walk(any_device, long_walks, kind):
     given = {"positions": positions.to(any_device).T, "offset": offsets.to(any_device)}
     y = recipe.build()(x.to(any_device), **given)
     assert_rounded(y, *recipe.apply(x.double(), positions.T[..., None], offsets[:, None, None]))
+
+
+@pytest.mark.parametrize("label", backends.parameters(["cpp", "cpp-avx2", "cpp-baseline"]))
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "width", "turned", "layout", "margin"),
+    [
+        (torch.float32, 128, 128, "half", 16),
+        (torch.bfloat16, 96, 40, "interleaved", 32),
+        (torch.float32, 320, 320, "interleaved", 0),  # a row is more than is staged at once
+        (torch.float32, 128, 128, "half", 1),  # most rows start inside a line
+    ],
+)
+def test_an_out_too_large_for_the_cache(label, normed, dtype, width, turned, layout, margin):
+    """From 16 MiB, the CPU writes it by other instructions."""
+    call = rope = pe.Rotary(turned, layout=layout, start=0, seq_dim=1)
+    if normed:
+        call = functools.partial(pe.norm_rotate, encoding=rope, q_weight=torch.rand(width))
+    length = 2**24 // (8 * width * dtype.itemsize) + 3
+    q, k = (torch.randn(1, length, heads, width, dtype=dtype) for heads in (5, 3))
+    roomy = torch.zeros(1, length, 5, width + margin, dtype=dtype)[..., :width]
+    cache = torch.zeros(1, 3, length + 2, width, dtype=dtype).transpose(1, 2)[:, 1:-1]
+    with backends.activate(label):
+        expected = call(q, k)
+        outs.check(call, [q, k], [roomy, cache], expected)
+        outs.check(call, [q, k], [q, cache.zero_()], expected)
 
 
 def test_the_widest_row(device):
