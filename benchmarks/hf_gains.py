@@ -81,6 +81,8 @@ def wan(frames: int, dtype: torch.dtype) -> tuple[nn.Module, dict[str, Tensor]]:
     model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2)
     for part in model.children():
         part.to(torch.float32 if part is model.rope else dtype)  # as from_pretrained leaves it
+    # On a Xeon with AMX, torch takes minutes over this convolution's gradient in bfloat16.
+    model.patch_embedding.requires_grad_(False)
     return model, {
         "hidden_states": torch.randn(1, 16, frames, 64, 64, dtype=dtype),
         "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=dtype),
