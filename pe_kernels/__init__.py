@@ -11,7 +11,7 @@ from pe_kernels.encoded import Encoded
 from pe_kernels.encodings import Axial, Learned, Normalized, Rotary, Sinusoidal
 from pe_kernels.norm import norm_rotate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ALiBi",

@@ -127,4 +127,6 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(FOLDER / pe.__version__)
+    from tests.support import stored  # or pickle would look for `Layer` in `__main__`
+
+    stored.write(FOLDER / pe.__version__)
