@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 WHEEL := $(abspath $(VENV)-wheel)
 CONDA ?= micromamba
-SOURCES := setup.py pyproject.toml pe_kernels/core/interface.py $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
@@ -72,7 +72,7 @@ wheel: $(WHEEL)/packages
 	  CUDA_HOME=$$(echo $(WHEEL)/lib/python*/site-packages/nvidia/cu13) \
 	  PE_KERNELS_BUILD_CUDA=1 TORCH_CUDA_ARCH_LIST= $(WHEEL)/bin/python -m build --outdir build/wheel
 	PATH=$(WHEEL)/bin:$$PATH auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat \
-	  --wheel-dir dist build/wheel/*.whl
+	  --exclude libtorch_cpu.so --exclude libpe_cpu.so --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 	$(WHEEL)/bin/auditwheel show dist/*.whl
 	$(WHEEL)/bin/twine check --strict dist/*

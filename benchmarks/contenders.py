@@ -112,7 +112,7 @@ def gather(
         return rotate
 
     ours, default = _ours(work, ids, positions), pe.backend_for(inputs[0])
-    usable = [name for name in OURS[device.type] if backends.get(name).missing() is None]
+    usable = [name for name in OURS[device.type] if backends.missing(name) is None]
     functions = dict.fromkeys([default, *usable, "reference"], ours)
     functions["eager"] = eager(inputs[0])
     functions["torch.compile"] = torch.compile(functions["eager"], dynamic=False, fullgraph=True)

@@ -25,8 +25,14 @@ STAGES = ("check", "training", "tests", "benchmarks", "slow-tests")
 SECONDS = 510  # for a stage: with the build before it, that is inside ten minutes
 PARTS = {
     "CUDA kernels": ["csrc/*.h", "csrc/cuda/*", "csrc/build.py"],
-    "Triton kernels": ["pe_kernels/backends/triton/*.py"],
-    "Launch code": ["pe_kernels/backends/*.py", "pe_kernels/ops/*.py", "pe_kernels/core/*.py"],
+    "Triton kernels": ["pe_kernels/ops/*/triton.py", "pe_kernels/ops/*/triton/*.py"],
+    "Launch code": [
+        "csrc/torch/*",
+        "pe_kernels/backends.py",
+        "pe_kernels/libraries.py",
+        "pe_kernels/ops/*/*.py",
+        "pe_kernels/core/*.py",
+    ],
 }
 
 Record = dict[str, Any]

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pe_kernels import hf
+from pe_kernels.ops.rope.schema import RopeArgs
 
 SECONDS, BYTES, MOST_WEIGHTS = 90, 12 << 30, 10**8
 TOLERANCE = 1e-3  # of the largest logit; a wrong angle gives about 0.1
@@ -105,6 +106,11 @@ def stock_model(family: str) -> tuple[nn.Module, Tensor] | None:
 
 
 @torch.no_grad()
+def _has_norm(event: Any) -> bool:
+    is_rope = event.name == "pe_kernels::_rope"
+    return is_rope and event.concrete_inputs[RopeArgs._fields.index("norm")]
+
+
 def examine(family: str, report: Connection) -> None:
     """Reports the outcome so far, so that the last word stands if the process dies."""
     resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
@@ -118,13 +124,13 @@ def examine(family: str, report: Connection) -> None:
     except ValueError as error:
         report.send(("refused", str(error)))
         return
-    with warnings.catch_warnings(), torch.profiler.profile() as profile:
+    with warnings.catch_warnings(), torch.profiler.profile(record_shapes=True) as profile:
         warnings.filterwarnings("error", ".*as stock")
         error = float((logits(copy.deepcopy(model)) - expected).abs().max() / expected.abs().max())
     hf.unpatch(model)
     if not (error <= TOLERANCE and torch.equal(logits(model), expected)):
         report.send(("DIFFERENT", f"{error:.1e}"))
-    elif any("norm_rotate" in event.name for event in profile.events()):
+    elif any(map(_has_norm, profile.events())):
         report.send(("patched, with its norms", f"{error:.1e}"))
     else:
         report.send(("patched", f"{error:.1e}"))

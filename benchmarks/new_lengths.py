@@ -7,7 +7,6 @@ import torch
 
 import pe_kernels as pe
 from benchmarks import measure
-from pe_kernels.ops import plans
 
 WIDTH, BATCH, LENGTHS = 16, 2, range(3, 67)
 SINUSOID, ROPE = pe.Sinusoidal(WIDTH), pe.Rotary(WIDTH, layout="half")
@@ -35,7 +34,6 @@ def seconds(name: str, device: torch.device) -> dict[str, float]:
     """Per call, for one pass over the lengths and then for a second."""
     with device:
         first, *calls = map(CALLS[name], LENGTHS)
-    plans.forget()
     first()
 
     def run() -> None:

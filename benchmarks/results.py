@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import peers
-from pe_kernels.backends import cpp
+from pe_kernels import libraries
 
 FORMAT = 1
 DIRECTORY = Path(__file__).with_name("results")
@@ -33,7 +33,7 @@ def machine(device: torch.device) -> dict[str, Any]:
         info = Path("/proc/cpuinfo")
         names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
         name, threads = names[0] if names else platform.machine(), torch.get_num_threads()
-        hardware = f"{name}, {threads} threads, {cpp.BACKEND.instruction_set()}"
+        hardware = f"{name}, {threads} threads, {libraries.instruction_set()}"
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("triton",) * (device.type == "cuda") + peers.PACKAGES:
         for found in importlib.metadata.distributions(name=package):

@@ -1,25 +1,24 @@
 """Compiles the two native libraries with ninja. Used by setup.py and by the tests.
 
-Neither library includes a header of Python or torch, or links to them, so one build serves every
-supported version of both.
+Neither includes a header of Python or torch. The CPU library holds the ops, which call only
+LibTorch's stable C ABI, so one build serves every supported version of both.
 """
 
 import functools
 import os
 import platform
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 CSRC = Path(__file__).resolve().parent
-INTERFACE = CSRC.parent / "pe_kernels/core/interface.py"
 
 # Kernels fuse a multiply and an add only where they say so: the same bits on every path.
 HOST_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden"]
@@ -63,7 +62,7 @@ def ninja(
         return shlex.join(command).replace("$", "$$")
 
     lines = [
-        f"rule compile\n  command = {words(compiler)} -I. $flags -MMD -MF $out.d -c $in -o $out",
+        f"rule compile\n  command = {words(compiler)} $flags -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d\n  deps = gcc",
         f"rule link\n  command = {words(compiler)} $in {words(link)} -o $out",
         f"build {name}: link {' '.join(f'{each}.o' for each in objects)}",
@@ -72,17 +71,29 @@ def ninja(
         path = re.sub(r"([$ :])", r"$\1", str(source))
         lines.append(f"build {each}.o: compile {path}\n  flags = {words(flags)}")
     directory.mkdir(parents=True, exist_ok=True)
-    _write_header(directory / "interface.h")
     (directory / "build.ninja").write_text("\n".join(lines) + "\n")
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
     subprocess.run([program, "-C", str(directory), *jobs], check=True)
     return directory / name
 
 
-def _write_header(path: Path) -> None:
-    text = runpy.run_path(str(INTERFACE))["header"]()
-    if not path.exists() or path.read_text() != text:  # or ninja would rebuild everything
-        path.write_text(text)
+def _stub(directory: Path, name: str) -> list[str]:
+    """Linker flags for a dependency on the library ``name``, which is not here to link to.
+
+    The loader then finds its symbols in the real one, which the process has loaded already.
+    """
+    if sys.platform == "darwin":
+        return ["-undefined", "dynamic_lookup"]
+    stub = directory / "stubs" / name
+    stub.parent.mkdir(parents=True, exist_ok=True)
+    command = [*host_compiler(), "-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull]
+    subprocess.run([*command, "-o", stub], check=True)
+    return ["-Xlinker", "--no-as-needed", f"stubs/{name}", "-Xlinker", "--as-needed"]
+
+
+def _interface_flag() -> str:
+    """Lets the two libraries tell whether they agree on their structs."""
+    return f"-DPE_INTERFACE_CHECKSUM={zlib.crc32((CSRC / 'interface.h').read_bytes())}"
 
 
 def host_compiler() -> list[str]:
@@ -109,9 +120,9 @@ def _complaint(*compiler: str) -> str | None:
     return result.stderr.strip() or f"it exits with {result.returncode}"
 
 
-def cpu_objects(machine: str) -> Objects:
+def cpu_kernels(machine: str) -> Objects:
     sets = {"baseline": [], **(_X86 if machine in ("x86_64", "amd64") else {})}
-    return {"library": (CSRC / "cpu/library.cpp", [])} | {
+    return {"backend": (CSRC / "cpu/backend.cpp", [])} | {
         name: (CSRC / "cpu/kernels.cpp", [f"-DPE_ISA={name}", *flags])
         for name, flags in sets.items()
     }
@@ -119,9 +130,12 @@ def cpu_objects(machine: str) -> Objects:
 
 def cpu(directory: Path, flags: Sequence[str] = ()) -> Path:
     compiler = [*host_compiler(), *HOST_FLAGS, *flags]
-    return ninja(
-        directory, "libpe_cpu.so", compiler, cpu_objects(platform.machine().lower()), ["-shared"]
-    )
+    ops = {each.stem: (each, [_interface_flag()]) for each in sorted(CSRC.glob("torch/*.cpp"))}
+    link = ["-shared", *_stub(directory, "libtorch_cpu.so"), "-ldl", "-pthread"]
+    if sys.platform != "darwin":
+        link.append("-Wl,-soname,libpe_cpu.so")  # by which the CUDA library finds it
+    objects = {**cpu_kernels(platform.machine().lower()), **ops}
+    return ninja(directory, "libpe_cpu.so", compiler, objects, link)
 
 
 def find_nvcc() -> str:
@@ -187,7 +201,9 @@ def cuda(directory: Path) -> Path:
     ]
     compiler += ["-Xcompiler=-fPIC,-fvisibility=hidden", *(["-ccbin", *host] * (len(host) == 1))]
     objects = {source.stem: (source, []) for source in sorted((CSRC / "cuda").glob("*.cu"))}
+    objects["register"] = (CSRC / "cuda/register.cpp", [_interface_flag()])
     # NVIDIA's pip packages keep their libraries in lib, where nvcc does not look.
     link = ["-shared", "-cudart=static", f"-L{Path(nvcc).parent.parent / 'lib'}"]
     link.append("--no-device-link")  # no kernel calls into another file, and it would record paths
+    link += _stub(directory, "libpe_cpu.so")
     return ninja(directory, "libpe_cuda.so", compiler, objects, link)

@@ -1,4 +1,4 @@
-// What CPU and CUDA share of dropout, whose mask pe_kernels/ops/dropout.py defines.
+// The parts of dropout that CPU and CUDA kernels share. docs/numerics.md defines the mask.
 #pragma once
 
 #include "positions.h"
@@ -14,7 +14,7 @@ PE_INLINE uint64_t index_of_token(const Geometry& g, const Buffers& io, uint64_t
   return (io.token_numbers ? io.token_numbers[token] : token) * g.width;
 }
 
-// Likewise of the element at `offset` in the output.
+// The row-major index of the element at `offset` in the output's memory.
 PE_INLINE uint64_t index_at(const Geometry& g, const Buffers& io, uint64_t offset) {
   if (!io.token_numbers) return offset;
   return index_of_token(g, io, offset / g.width) + offset % g.width;

@@ -1,7 +1,7 @@
 // Reads a token's position, for CPU and CUDA kernels alike.
 #pragma once
 
-#include "arguments.h"
+#include "common.h"
 
 // Static, so that the linker never shares a copy between instruction sets.
 #ifdef __CUDACC__
@@ -44,7 +44,7 @@ PE_INLINE uint64_t read_offset(const Geometry& g, const Buffers& io, int64_t b, 
   return static_cast<uint64_t>(io.offset) + read_integer(io.offsets, g.offset_type, at);
 }
 
-// The widest positions that a kernel is compiled for. Each takes those before it too.
+// The widest type of position that a kernel is compiled for. Each accepts the narrower ones too.
 enum Positions { kIntegers, kFloats, kDoubles };
 
 template <Positions kPositions>

@@ -3,13 +3,14 @@
 import importlib
 from types import ModuleType
 
-from pe_kernels import positions
+from pe_kernels import compat, positions  # noqa: F401 (stored files need what compat registers)
 from pe_kernels.backends import backend_for, use_backend
 from pe_kernels.bias import ALiBi, RelativeBias
-from pe_kernels.embedding import Embedding, embed
+from pe_kernels.embedding import Embedding
 from pe_kernels.encoded import Encoded
 from pe_kernels.encodings import Axial, Learned, Normalized, Rotary, Sinusoidal
-from pe_kernels.norm import norm_rotate
+from pe_kernels.functional import embed, norm_rotate
+from pe_kernels.libraries import library_paths
 
 __version__ = "0.2.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "Sinusoidal",
     "backend_for",
     "embed",
+    "library_paths",
     "norm_rotate",
     "positions",
     "use_backend",

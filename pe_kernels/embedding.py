@@ -6,37 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from pe_kernels import leaves, unfused
 from pe_kernels.core import checks, modules, private
-from pe_kernels.core.spec import MAX_WIDTH, NONE
+from pe_kernels.core.spec import MAX_WIDTH, parse
 from pe_kernels.encodings import Encoding, Learned
+from pe_kernels.encodings import functional as traced
+from pe_kernels.functional import check_encoding, embed
 
-_ENCODINGS = "a Sinusoidal, Rotary, Axial, Learned, Normalized or None"
 _USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
-
-
-def check_encoding(encoding: object) -> None:
-    """Whether a lookup can take it."""
-    if isinstance(encoding, Encoding):
-        if encoding._pe_seq_dim is not None:
-            raise ValueError(
-                f"encoding must have no seq_dim of its own, got {encoding._pe_seq_dim}: a lookup "
-                "counts the dims of its ids, so give seq_dim to the lookup"
-            )
-    elif isinstance(encoding, nn.Module):
-        raise TypeError(
-            f"encoding must be {_ENCODINGS}, got {type(encoding).__name__}. If a tool has wrapped "
-            "or replaced the encoding, exclude it from that tool"
-        )
-    elif encoding is not None:
-        raise checks.wrong_type("encoding", encoding, _ENCODINGS)
 
 
 def check_width(encoding: Encoding | None, width: int) -> None:
     if encoding is not None:
-        encoding._spec.check_width("the embedding", width)
+        parse(encoding._spec).check_width("the embedding", width)
     if isinstance(encoding, Learned) and encoding.embedding_dim != width:
         raise ValueError(f"the embedding must have {encoding.embedding_dim} channels, got {width}")
 
@@ -50,80 +32,6 @@ def describe_options(module: Any) -> list[str]:
         f"seq_dim={module._pe_seq_dim}": module._pe_seq_dim is not None,
     }
     return [text for text, differs in options.items() if differs]
-
-
-@modules.not_scriptable
-def embed(
-    ids: Tensor,
-    weight: Tensor,
-    encoding: Encoding | None,
-    *,
-    positions: Tensor | None = None,
-    offset: int | Tensor = 0,
-    seq_dim: int = -1,
-    scale: float = 1.0,
-    padding_idx: int | None = None,
-    encode_padding: bool = True,
-    sparse: bool = False,
-    dropout: float = 0.0,
-) -> Tensor:
-    """Look up tokens, scale them and encode their positions, in one pass.
-
-    The result is ``encoding(weight[ids] * scale)``, computed in float32 and rounded once. An
-    encoding with hooks or a ``forward`` of its own is called on the scaled rows.
-
-    Args:
-        ids: int64 or int32 rows of ``weight``, of any shape.
-        weight: ``(V, D)``.
-        encoding: None looks up and scales only.
-        positions: ``(S,)``, 2-D over the batch and sequence dims in the order of ``ids``, or
-            shaped like ``ids``. None counts from 0.
-        offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
-        seq_dim: The sequence dim of ``ids``.
-        scale: Multiplies the token's row before it is encoded.
-        padding_idx: This row gets no gradient. Negative counts from the end.
-        encode_padding: False leaves ``padding_idx`` tokens without a position.
-        sparse: Gives ``weight`` a sparse gradient.
-        dropout: Zeroes each element of the result with this probability, and scales up the rest.
-            It applies whenever it is above 0.
-
-    Returns:
-        A contiguous ``(*ids.shape, D)`` tensor of the weight's dtype.
-
-    Raises:
-        IndexError: An id is outside ``[0, V)``. On a GPU this is a device-side assert.
-
-    Example:
-        >>> from pe_kernels import Sinusoidal
-        >>> embed(torch.tensor([1, 1]), torch.eye(2), Sinusoidal(2), scale=10.0)
-        tensor([[ 0.0000, 11.0000],
-                [ 0.8415, 10.5403]])
-    """
-    is_fusable = type(weight) in (nn.Parameter, Tensor) or not modules.is_quantised(weight)
-    if encoding is None:
-        text, table = NONE, None
-    elif not isinstance(encoding, Encoding) or encoding._pe_seq_dim is not None:
-        check_encoding(encoding)  # raises
-    elif is_fusable := is_fusable and encoding._is_fusable():
-        text, table = encoding._text, encoding._learned_rows()
-    if is_fusable:
-        return leaves.embed(
-            ids, weight, text, table, positions, offset, seq_dim, scale, padding_idx,
-            encode_padding, sparse, dropout,
-        )  # fmt: skip
-
-    if padding_idx is not None:
-        padding_idx = checks.padding_index(padding_idx, weight.shape[0])
-    if modules.is_quantised(weight):
-        rows = functional.embedding(ids, weight, padding_idx, sparse=sparse)
-    else:
-        rows = leaves.embed(
-            ids, weight, NONE, None, None, 0, None, 1.0, padding_idx, True, sparse, 0.0
-        )
-    unencoded_id = None if checks.flag("encode_padding", encode_padding) else padding_idx
-    return unfused.encode_rows(
-        rows, ids, None, encoding, positions, offset, seq_dim, scale, unencoded_id, dropout
-    )
 
 
 class Embedding(modules.Module, nn.Embedding):
@@ -145,7 +53,7 @@ class Embedding(modules.Module, nn.Embedding):
     _pe_seq_dim: int | None = None
     _pe_unused = ("scale_grad_by_freq",)
 
-    embed_scale = modules.Derived[float](lambda embedding: embedding.scale)  # PEFT reads it
+    embed_scale = modules.read_only("embed_scale", lambda self: self.scale)  # PEFT reads it
 
     def __init__(
         self,
@@ -217,7 +125,7 @@ class Embedding(modules.Module, nn.Embedding):
     ) -> Tensor:
         """``embed`` with this module's weight, encoding and options."""
         if self._pe_seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
+            seq_dim = traced.or_own(seq_dim, self._pe_seq_dim)
         return embed(
             ids,
             self.weight,

@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pe_kernels import leaves, unfused
-from pe_kernels.core import checks, modules
-from pe_kernels.embedding import check_encoding, check_width, describe_options, embed
+from pe_kernels import unfused
+from pe_kernels.core import checks, modules, private
+from pe_kernels.embedding import check_width, describe_options
 from pe_kernels.encodings import Encoding
+from pe_kernels.encodings import functional as traced
+from pe_kernels.functional import check_encoding, embed
 
 _FORWARDS = (nn.Embedding.forward,)
 
@@ -88,8 +90,13 @@ class Encoded(modules.Module):
         lookup: Any = self.lookup
         encoding, dropout = self.encoding, self._pe_dropout if self.training else 0.0
         if self._pe_seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
-        if _is_plain(lookup):
+            seq_dim = traced.or_own(seq_dim, self._pe_seq_dim)
+        if (
+            type(lookup) is nn.Embedding
+            and private.is_untouched(lookup, _FORWARDS)
+            and lookup.max_norm is None
+            and not lookup.scale_grad_by_freq
+        ):
             return embed(
                 ids,
                 lookup.weight,
@@ -121,12 +128,3 @@ class Encoded(modules.Module):
 def _width_of(lookup: nn.Module, otherwise: int | None) -> int | None:
     """A ``forward`` of its own may project the rows, as a factorised embedding does."""
     return lookup.embedding_dim if type(lookup).forward in _FORWARDS else otherwise  # type: ignore[return-value]
-
-
-def _is_plain(lookup: nn.Module) -> bool:
-    return (
-        type(lookup) is nn.Embedding
-        and modules.is_untouched(lookup, _FORWARDS)
-        and lookup.max_norm is None
-        and not lookup.scale_grad_by_freq
-    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pe_kernels.core import checks
+from pe_kernels.core.spec import parse
 from pe_kernels.encodings import Axial, Learned, Rotary, Sinusoidal
 
 try:
@@ -185,7 +186,7 @@ def _vectors(encoding: _Periodic | Learned, positions: int | Tensor | None) -> t
     """A float64 row on the CPU for each position, and what to call a row's number."""
     if not isinstance(encoding, _Periodic | Learned):
         raise checks.wrong_type("encoding", encoding, "a Sinusoidal, Rotary, Axial or Learned")
-    spec = encoding._spec
+    spec = parse(encoding._spec)
     if isinstance(positions, Tensor):
         label = "Index into positions"
         if positions.dim() != (1 if spec.num_axes is None else 2) or not len(positions):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pe_kernels.core import checks, modules, private, symbols
-from pe_kernels.core.interface import MAX_AXES
+from pe_kernels.core.spec import MAX_AXES
 
 __all__ = ["from_mask", "grid", "packed"]
 

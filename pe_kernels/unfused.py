@@ -1,18 +1,22 @@
 """Lookups and encodings that something else has claimed, and that are therefore called in turn."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
-from pe_kernels import leaves
 from pe_kernels.core import checks, modules, symbols
-from pe_kernels.core.spec import field
+from pe_kernels.core.spec import NONE, field
 from pe_kernels.encodings import Encoding
-from pe_kernels.ops.tokens import check_seq_dim
+from pe_kernels.ops.add import op as add_op
+from pe_kernels.ops.common.tokens import check_seq_dim
+from pe_kernels.ops.rope import op as rope_op
 
 
-def given(positions: Any, offset: Any, seq_dim: Any, out: Any = None) -> dict[str, Any]:
+def given(
+    positions: Tensor | None, offset: int | Tensor, seq_dim: int | None, out: object = None
+) -> dict[str, object]:
     """Those that differ from their defaults, since a subclass's ``forward`` may lack the others."""
     found = {"positions": positions, "offset": offset, "seq_dim": seq_dim, "out": out}
     if type(offset) is int and symbols.always_holds(offset == 0):
@@ -22,17 +26,18 @@ def given(positions: Any, offset: Any, seq_dim: Any, out: Any = None) -> dict[st
 
 @fx.wrap
 def encode_rows(
-    rows: Any, ids: Any, width: int | None, encoding: Encoding | None, positions: Any, offset: Any,
-    seq_dim: Any, scale: Any, unencoded_id: int | None, dropout: Any,
+    rows: Tensor, ids: Tensor, width: int | None, encoding: Encoding | None,
+    positions: Tensor | None, offset: int | Tensor, seq_dim: int | None, scale: float,
+    unencoded_id: int | None, dropout: float,
 ) -> Tensor:  # fmt: skip
-    """What ``embed`` does to the rows that it has looked up. Its name stays, as in ``leaves``."""
+    """What ``embed`` does to the rows that it has looked up. Pickled FX graphs name it."""
     checks.tensor("the result of the lookup", rows)
     if not modules.is_dtensor(rows):  # a style may have joined the ids of all ranks
         _check_shape("the lookup", rows, (*ids.shape, rows.shape[-1] if width is None else width))
     if encoding is None:
         if positions is not None:
             raise ValueError("positions must be None without an encoding, got a tensor")
-        return leaves.scale_and_drop(rows, scale, dropout)
+        return _scale_and_drop(rows, scale, dropout)
     if seq_dim is not None:
         seq_dim = checks.integer("seq_dim", seq_dim)
     check_seq_dim("ids", ids, seq_dim, has_channels=False)
@@ -41,7 +46,7 @@ def encode_rows(
     elif seq_dim is not None:
         seq_dim %= ids.dim()
 
-    if _are_per_token(positions, ids, encoding):
+    if isinstance(positions, Tensor) and _are_per_token(positions, ids, encoding):
         # An encoding takes positions along two dims: the batch, and here all the others as one.
         batch = 1 if seq_dim == 0 else 0
         ids, rows, positions = (x.movedim(batch, 0) for x in (ids, rows, positions))
@@ -50,26 +55,37 @@ def encode_rows(
             flat_rows, flat_ids, width, encoding, flat, offset, 1, scale, unencoded_id, 0.0
         )
         y = y.view(rows.shape).movedim(0, batch).contiguous()
-        return leaves.scale_and_drop(y, 1.0, dropout)
+        return _scale_and_drop(y, 1.0, dropout)
 
     is_fusable = encoding._is_fusable()
     table = _beside(rows, encoding._learned_rows()) if is_fusable else None
     place = (positions, offset, seq_dim)
     if is_fusable and unencoded_id is None and not encoding._rotates:
-        return leaves.add(rows, encoding._text, table, *place, scale, dropout, True)
-    scaled = leaves.scale_and_drop(rows, scale, 0.0)
-    if is_fusable:
-        y = leaves.add(scaled, encoding._text, table, *place, 1.0, 0.0, True)
+        return add_op.add(rows, encoding._spec, table, *place, scale, dropout, True)
+    scaled = _scale_and_drop(rows, scale, 0.0)
+    if is_fusable and encoding._rotates:
+        y = cast(Tensor, rope_op.rope(scaled, None, encoding._spec, *place))
+    elif is_fusable:
+        y = add_op.add(scaled, encoding._spec, table, *place, 1.0, 0.0, True)
     else:
         is_default = ids.dim() <= 2 and seq_dim == ids.dim() - 1
         y = encoding(scaled, **given(positions, offset, None if is_default else seq_dim))
         _check_shape("the encoding", y, scaled.shape)
     if unencoded_id is not None:
         y = torch.where(_beside(rows, (ids == unencoded_id).unsqueeze(-1)), scaled, y)
-    return leaves.scale_and_drop(y, 1.0, dropout)
+    return _scale_and_drop(y, 1.0, dropout)
 
 
-def _check_shape(source: str, result: Tensor, shape: Any) -> None:
+def _scale_and_drop(x: Tensor, scale: float, dropout: float) -> Tensor:
+    """For ``x`` of any rank. It is ``x`` itself where there is nothing to do."""
+    if type(scale) is float and scale == 1 and not checks.probability("dropout", dropout):
+        return x
+    if x.dim() == 1:
+        return _scale_and_drop(x[None], scale, dropout)[0]
+    return add_op.add(x, NONE, None, None, 0, None if x.is_nested else -2, scale, dropout, True)
+
+
+def _check_shape(source: str, result: Tensor, shape: Sequence[int]) -> None:
     if symbols.differ(result.shape, shape):
         raise ValueError(
             f"the result of {source} must have shape {tuple(shape)}, got {tuple(result.shape)}. "
@@ -77,10 +93,10 @@ def _check_shape(source: str, result: Tensor, shape: Any) -> None:
         )
 
 
-def _are_per_token(positions: Any, ids: Tensor, encoding: Encoding) -> bool:
-    if not isinstance(positions, Tensor) or ids.dim() <= 2 or ids.is_nested:
+def _are_per_token(positions: Tensor, ids: Tensor, encoding: Encoding) -> bool:
+    if ids.dim() <= 2 or ids.is_nested:
         return False
-    has_axes = field(encoding._text, "num_axes") is not None
+    has_axes = field(encoding._spec, "num_axes") is not None
     return positions.dim() == ids.dim() + has_axes and positions.shape[: ids.dim()] == ids.shape
 
 

@@ -68,8 +68,12 @@ def any_device(request):
 
 
 @pytest.fixture
-def long_walks(monkeypatch):
-    """Gives small calls the long walks of large ones, which a simulation could not finish."""
-    monkeypatch.setattr("pe_kernels.backends.cuda.BUSY_THREADS", 1)
+def many_rows_per_thread(monkeypatch):
+    """Gives small calls the tiling of large ones, which a simulation could not finish."""
     if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.backends.triton.launch.BUSY_PROGRAMS", 1)
+        monkeypatch.setattr("pe_kernels.ops.common.triton.launch.BUSY_PROGRAMS", 1)
+    if backends.current() != "cuda":
+        yield
+        return
+    with backends.tuned(backends.cuda_library(), "pe_busy_threads", 1):
+        yield

@@ -54,6 +54,7 @@ SIGNATURES = {
     "positions.packed": "cu_seqlens, total",
     "positions.grid": "*sizes, device=None",
     "backend_for": "tensor",
+    "library_paths": "",
     "use_backend": "name",
     "hf.patch": "model",
     "hf.unpatch": "model",

@@ -52,12 +52,12 @@ def test_values_and_gradients(device, name, encode_padding, claimed):
 
 def test_it_is_one_pass_until_the_lookup_is_claimed_and_again_afterwards():
     model = pe.Encoded(nn.Embedding(6, 8), pe.Sinusoidal(8), scale=3.0)
-    assert watching.ops(model, IDS) == ["pe_kernels.encode"]
+    assert watching.ops(model, IDS) == ["pe_kernels.embed"]
     handle = model.lookup.register_forward_hook(lambda module, ids, rows: rows + 1)
-    assert watching.ops(model, IDS) == ["aten.embedding", "aten.add", "pe_kernels.encode"]
+    assert watching.ops(model, IDS) == ["aten.embedding", "aten.add", "pe_kernels.add"]
     assert_close(model(IDS), model.encoding((model.weight[IDS] + 1) * 3))
     handle.remove()
-    assert watching.ops(model, IDS) == ["pe_kernels.encode"]
+    assert watching.ops(model, IDS) == ["pe_kernels.embed"]
 
 
 class Doubling(nn.Embedding):
@@ -183,7 +183,7 @@ def test_a_subclass_without_one_stays_in_the_pass():
         def __init__(self):
             super().__init__(8)
 
-    assert watching.ops(pe.Embedding(6, 8, Usual()), IDS) == ["pe_kernels.encode"]
+    assert watching.ops(pe.Embedding(6, 8, Usual()), IDS) == ["pe_kernels.embed"]
 
 
 def test_a_lookup_that_projects_its_rows():

@@ -77,8 +77,7 @@ def test_each_source_installs_and_runs_the_readme(sources, environment, torch):
         python("-m", "pip", "install", "--no-cache-dir", source)
         assert_works(python)
         if name == "wheel":
-            code = "from pe_kernels.backends import cuda; cuda.BACKEND.library.functions"
-            python("-c", code)
+            python("-c", "import pe_kernels as pe; assert len(pe.library_paths()) == 2")
         python("-m", "pip", "uninstall", "--yes", "pe_kernels")
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import pe_kernels as pe
+from pe_kernels import libraries
 from tests.support import backends, oracle
 from tests.support.norm_cases import Law
 from tests.support.oracle import DTYPES, Part, Recipe, assert_same_bits
@@ -64,11 +65,20 @@ def test_wide_means(any_device, heads, width, across_heads, dtype):
     check_all(rotary(width), inputs, weights, offset=7, across_heads=across_heads)
 
 
+@pytest.fixture
+def few_partial_sums(monkeypatch):
+    """Of a weight's gradient, so that each takes many rounds."""
+    if backends.current() == "triton":
+        monkeypatch.setattr("pe_kernels.ops.rope.triton.norm_tiling._MIN_ROWS_IN_SUM", 24)
+    with backends.tuned(libraries.cpu.functions, "pe_min_rows_in_sum", 24):
+        yield
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("form", ["shared", "per head", "across heads"])
-def test_across_tiles_walks_and_chunks(any_device, long_walks, monkeypatch, transposed, form):
-    """With little room for partial sums, so that each takes many rounds."""
-    monkeypatch.setattr(pe.ops.norm_rotate_backward, "_MIN_TERMS", 24)
+def test_across_tiles_and_chunks(
+    any_device, many_rows_per_thread, few_partial_sums, transposed, form
+):
     batch, heads, length = {"triton": (1, 3, 19), "cuda": (2, 11, 37)}.get(
         backends.current() if backends.is_simulated() else "", (2, 19, 333)
     )
@@ -84,7 +94,9 @@ def test_across_tiles_walks_and_chunks(any_device, long_walks, monkeypatch, tran
     [rotary(128), rotary(80, "interleaved", dim=32, start=0), rotary(72, "interleaved")],
     ids=["whole", "partial", "ragged"],
 )
-def test_a_tokens_bits_depend_on_nothing_else(any_device, long_walks, recipe, across_heads):
+def test_a_tokens_bits_depend_on_nothing_else(
+    any_device, many_rows_per_thread, recipe, across_heads
+):
     """Decoding, another memory order and unaligned rows all match prefill."""
     length, rope, width = 3 if backends.is_interpreted() else 21, recipe.build(), recipe.width
     x = torch.randn(2, 3, length, width, device=any_device)

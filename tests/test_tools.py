@@ -241,7 +241,7 @@ def test_it_fuses_again_when_offloading_ends():
     model = Model(pe.Encoded(nn.Embedding(30, 32), pe.Learned(9, 32)))
     expected = model(IDS)
     accelerate.hooks.remove_hook_from_submodules(offloaded(model, None))
-    assert watching.ops(model, IDS) == ["pe_kernels.encode"]
+    assert watching.ops(model, IDS) == ["pe_kernels.embed"]
     assert_close(model(IDS), expected)
 
 

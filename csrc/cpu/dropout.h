@@ -7,7 +7,7 @@
 namespace pe {
 namespace {
 
-// Each lane is one word of one counter, in its low half. The high half may hold anything.
+// Each SIMD lane is one word of one counter, in its low half. The high half may hold anything.
 using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 constexpr int kCounters = kLanes / 2;
 
@@ -41,8 +41,9 @@ class Mask {
     }
   }
 
-  // What multiplies `count` elements from `index` on, as a function of a vector's start among them.
-  // It is valid until the next call.
+  // Generates the mask of the `count` elements from `index` on. Returns a function that takes an
+  // offset into those elements and gives the vector of multipliers there: 0 or kept_factor. The
+  // function is valid until the next call.
   auto of(uint64_t index, int64_t count) const {
     const int64_t skipped = index % 8;
     for (int64_t i = 0; i < skipped + count; i += kGroup) generate(index / 8 + i / 8, bits + i);
@@ -55,7 +56,7 @@ class Mask {
   }
 
  private:
-  static constexpr int kChains = kLanes == 16 ? 4 : 2;  // at once, to hide a product's latency
+  static constexpr int kChains = kLanes == 16 ? 4 : 2;  // interleaved, to hide multiply latency
   static constexpr int kGroup = 8 * kCounters * kChains;
 
   void generate(uint64_t first, uint16_t* to) const {

@@ -1,8 +1,7 @@
 // The kernels of one instruction set. Each call does one thread's share: part `part` of `parts`.
 #pragma once
 
-#include "../norm.h"
-#include "../sums.h"
+#include "../gradient_rows.h"
 
 namespace pe {
 
@@ -14,7 +13,7 @@ struct Groups {
 struct Kernels {
   const char* name;
   Status (*encode)(const Geometry&, const Buffers&, int part, int parts);
-  Status (*sum_rows)(const RowSums&, Groups, int part, int parts);
+  Status (*embed_backward)(const EmbedBackward&, Groups, int part, int parts);
   Status (*norm_rotate)(const Norm&, int part, int parts);  // backward too, given gradients
   void (*sum_weights)(const Norm&, int part, int parts);
 };

@@ -1,8 +1,8 @@
 // The RMS norm and rotation of q and k, and their gradients.
 //
-// Rows are taken a few at a time. A first sweep reads them from memory, leaves float32 in scratch
-// that stays in the L1 cache, and sums what each row's norm needs. The sums of a vector's worth of
-// rows are finished together, and a second sweep writes the output.
+// Rows are taken a few at a time. A first pass reads them from memory, leaves float32 in scratch
+// that stays in the L1 cache, and accumulates the sums that each row's norm needs. The sums of
+// kLanes rows are reduced together, and a second pass writes the output.
 //
 // The weights' gradient is summed over chunks of tasks that depend on the sizes alone, and then
 // over the chunks, so it does not depend on the number of threads.
@@ -14,30 +14,35 @@
 namespace pe {
 namespace {
 
-constexpr int64_t kSweepFloats = 4096;
-constexpr int64_t kChunkElements = 32768;  // at least, so that a chunk's own sums cost little
+constexpr int64_t kPassFloats = 4096;
+constexpr int64_t kChunkElements = 32768;  // a minimum, so that partial sums cost little
 constexpr int64_t kMaxChunks = 256;
 
-// One side's work in the output's order: a token's heads if those are adjacent or share a mean, and
-// otherwise a tile of positions for a group of heads.
+// Splits q or k into tasks, in the output's memory order. A task is a token's heads if those are
+// adjacent or share a mean, and otherwise a tile of positions for a group of heads.
 struct Tasks {
   bool along_heads;
-  int64_t span, group, tiles, groups, count, chunks = 1;
+  int64_t tile_length, group_size, tiles, groups, count, chunks = 1;
 
-  Tasks(const Norm& a, const NormSide& x) {
+  Tasks(const Norm& a, const NormTensor& x) {
     along_heads = a.across_heads || (x.heads > 1 && (x.length == 1 || x.out_head < x.out_seq));
-    span = along_heads ? 1 : most(1, least(tile_tokens(a.g), x.length));
-    const int64_t most_heads = along_heads ? most(1, kChunkElements / a.g.width) : kOpenHeads;
-    groups = a.across_heads ? 1 : most(1, divide_up(x.heads, most_heads));
-    group = divide_up(x.heads, groups);
-    // There must be enough for the threads' shares to come out even.
-    while (span > Terms::kSpan && x.batch * groups * divide_up(x.length, span) < 64) span /= 2;
-    tiles = divide_up(x.length, span);
+    tile_length = along_heads ? 1 : max(1, min(tile_tokens(a.g), x.length));
+    const int64_t max_heads = along_heads ? max(1, kChunkElements / a.g.width) : kOpenHeads;
+    groups = a.across_heads ? 1 : max(1, divide_up(x.heads, max_heads));
+    group_size = divide_up(x.heads, groups);
+    // There must be enough tasks to balance the load among threads.
+    while (tile_length > PositionRows::kBaseSpacing &&
+           x.batch * groups * divide_up(x.length, tile_length) < 64) {
+      tile_length /= 2;
+    }
+    tiles = divide_up(x.length, tile_length);
     count = x.batch * groups * tiles;
     const int64_t elements = x.batch * x.length * x.heads * a.g.width;
-    const int64_t worth = elements / most(kChunkElements, 64 * x.weight_rows * a.g.width);
-    const int64_t room = x.partials ? x.partial_rows / x.weight_rows : kMaxChunks;
-    while (2 * chunks <= least(least(kMaxChunks, room), least(worth, count))) chunks *= 2;
+    const int64_t useful_chunks = elements / max(kChunkElements, 64 * x.weight_rows * a.g.width);
+    const int64_t chunks_that_fit = x.partials ? x.partial_rows / x.weight_rows : kMaxChunks;
+    while (2 * chunks <= min(min(kMaxChunks, chunks_that_fit), min(useful_chunks, count))) {
+      chunks *= 2;
+    }
   }
 };
 
@@ -55,42 +60,44 @@ PE_INLINE Floats totals(const float* vectors) {
 }
 
 int64_t all_rows(const Norm& a) {
-  const auto& [q, k] = a.sides;
+  const auto& [q, k] = a.tensors;
   return q.batch * q.length * q.heads + k.batch * k.length * k.heads;
 }
 
-// One thread's share of one side.
+// One thread's share of one tensor, q or k.
 template <class T>
-class Normer {
+class NormWorker {
  public:
-  static int64_t scratch_size(const Norm& a, const NormSide& x) {
-    const int64_t rows = sweep_rows(a, x);
+  static int64_t scratch_size(const Norm& a, const NormTensor& x) {
+    const int64_t rows = rows_per_pass(a, x);
     return Tile::scratch_size(a.g) + (x.weight_rows + rows) * pitch_of(a) +
            (2 * kLanes + 2) * padded(rows) + Streamer<T>::scratch_size(a.g);
   }
 
-  Normer(const Norm& a, const NormSide& x, float* memory)
+  NormWorker(const Norm& a, const NormTensor& x, float* memory)
       : a(a),
         x(x),
         tasks(a, x),
         tile(a.g, a.io, memory),
         width(a.g.width),
         pitch(pitch_of(a)),
-        capacity(sweep_rows(a, x)),
+        capacity(rows_per_pass(a, x)),
         weights(memory + Tile::scratch_size(a.g)),
         rows(weights + x.weight_rows * pitch),
         squares(rows + capacity * pitch),
         dots(squares + kLanes * padded(capacity)),
-        factors(dots + kLanes * padded(capacity)),
-        slopes(factors + padded(capacity)),
+        inv_rms(dots + kLanes * padded(capacity)),
+        slopes(inv_rms + padded(capacity)),
         streamer(a.g, all_rows(a), x.in == x.out, slopes + padded(capacity)) {
     std::memset(squares, 0, 2 * kLanes * padded(capacity) * sizeof(float));
     read_weights();
   }
 
   void forward(int part, int parts) {
-    sweep(tasks.count * part / parts, tasks.count * (part + 1) / parts,
-          [&](const Line& line, const float* terms) { norm_and_turn(line, terms); });
+    for_each_range(tasks.count * part / parts, tasks.count * (part + 1) / parts,
+                   [&](const RowRange& range, const float* position_row) {
+                     norm_and_rotate(range, position_row);
+                   });
   }
 
   void backward(int part, int parts) {
@@ -98,21 +105,21 @@ class Normer {
     for (int64_t n = tasks.chunks * part / parts; n < tasks.chunks * (part + 1) / parts; ++n) {
       float* const sums = x.partials ? x.partials + n * size : nullptr;
       if (sums) std::memset(sums, 0, size * sizeof(float));
-      sweep(tasks.count * n / tasks.chunks, tasks.count * (n + 1) / tasks.chunks,
-            [&](const Line& line, const float* terms) {
-              turn_back(line, terms);
-              if (!sums) return write_gradients<true, false>(line, sums);
-              if (!x.out) return write_gradients<false, true>(line, sums);
-              write_gradients<true, true>(line, sums);
-            });
+      for_each_range(tasks.count * n / tasks.chunks, tasks.count * (n + 1) / tasks.chunks,
+                     [&](const RowRange& range, const float* position_row) {
+                       inverse_rotate(range, position_row);
+                       if (!sums) return write_gradients<true, false>(range, sums);
+                       if (!x.out) return write_gradients<false, true>(range, sums);
+                       write_gradients<true, true>(range, sums);
+                     });
     }
   }
 
  private:
   static int64_t padded(int64_t count) { return divide_up(count, 16) * 16; }
   static int64_t pitch_of(const Norm& a) { return padded(a.g.width); }
-  static int64_t sweep_rows(const Norm& a, const NormSide& x) {
-    return a.across_heads ? x.heads : most(1, least(16, kSweepFloats / pitch_of(a)));
+  static int64_t rows_per_pass(const Norm& a, const NormTensor& x) {
+    return a.across_heads ? x.heads : max(1, min(16, kPassFloats / pitch_of(a)));
   }
 
   void read_weights() {
@@ -121,31 +128,34 @@ class Normer {
         const auto* const from = static_cast<const decltype(element)*>(x.weight);
         for_each_vector(width, [&](int64_t i, int n) PE_LAMBDA {
           Floats value = splat(1.0f);
-          if (from) value = plain_nan(load(from + row * x.weight_stride + i, n) + a.weight_offset);
+          if (from) {
+            value = canonical_nan(load(from + row * x.weight_stride + i, n) + a.weight_offset);
+          }
           store(weights + row * pitch + i, value);
         });
       });
     }
   }
 
-  // Calls body with each line of at most `capacity` rows, and the terms of its first.
+  // Calls body with each range of at most `capacity` rows, and the position row of its first row.
   template <class Body>
-  void sweep(int64_t begin, int64_t end, Body body) {
+  void for_each_range(int64_t begin, int64_t end, Body body) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t outer = task / tasks.tiles, b = outer / tasks.groups;
-      const int64_t s = task % tasks.tiles * tasks.span, h = outer % tasks.groups * tasks.group;
-      const int64_t tokens = least(tasks.span, x.length - s);
+      const int64_t s = task % tasks.tiles * tasks.tile_length,
+                    h = outer % tasks.groups * tasks.group_size;
+      const int64_t tokens = min(tasks.tile_length, x.length - s);
       tile.fill(b, s, tokens);
-      const int64_t past = least(h + tasks.group, x.heads);
+      const int64_t past = min(h + tasks.group_size, x.heads);
       if (tasks.along_heads) {
         for (int64_t head = h; head < past; head += capacity) {
-          body(Line{b, s, head, least(capacity, past - head), true}, tile.terms(0));
+          body(RowRange{b, s, head, min(capacity, past - head), true}, tile.position_row(0));
         }
         continue;
       }
       for (int64_t head = h; head < past; ++head) {
         for (int64_t i = 0; i < tokens; i += capacity) {
-          body(Line{b, s + i, head, least(capacity, tokens - i), false}, tile.terms(i));
+          body(RowRange{b, s + i, head, min(capacity, tokens - i), false}, tile.position_row(i));
         }
       }
     }
@@ -160,27 +170,28 @@ class Normer {
   };
 
   template <class Element>
-  static Strided<Element> along(const Line& line, Element* data, int64_t batch, int64_t seq,
+  static Strided<Element> along(const RowRange& range, Element* data, int64_t batch, int64_t seq,
                                 int64_t head) {
-    return {data + line.b * batch + line.s * seq + line.h * head, line.along_heads ? head : seq};
+    return {data + range.b * batch + range.s * seq + range.h * head,
+            range.along_heads ? head : seq};
   }
 
-  Strided<const T> inputs(const Line& line) const {
-    return along(line, static_cast<const T*>(x.in), x.in_batch, x.in_seq, x.in_head);
+  Strided<const T> inputs(const RowRange& range) const {
+    return along(range, static_cast<const T*>(x.in), x.in_batch, x.in_seq, x.in_head);
   }
-  Strided<T> outputs(const Line& line) const {
-    return along(line, static_cast<T*>(x.out), x.out_batch, x.out_seq, x.out_head);
+  Strided<T> outputs(const RowRange& range) const {
+    return along(range, static_cast<T*>(x.out), x.out_batch, x.out_seq, x.out_head);
   }
-  // Of the weights, or of their gradient's sums.
-  Strided<float> by_head(const Line& line, float* data, int64_t step) const {
-    return along(line, data, 0, 0, x.weight_rows > 1 ? step : 0);
+  // Each row's weights, or the partial sums of their gradient.
+  Strided<float> by_head(const RowRange& range, float* data, int64_t step) const {
+    return along(range, data, 0, 0, x.weight_rows > 1 ? step : 0);
   }
 
   uint64_t bytes_ahead(int64_t step) const {
     return divide_up(kBytesAhead, width * sizeof(T)) * step * sizeof(T);
   }
 
-  // From a vector of partial sums for each row to the mean that the row's norm takes.
+  // Reduces each row's vector of partial sums to the mean that the row's norm uses.
   void find_means(const float* vectors, int64_t count, float* means) const {
     for (int64_t i = 0; i < count; i += kLanes) {
       store(means + i, totals(vectors + i * kLanes) * (1.0f / width));
@@ -191,20 +202,20 @@ class Normer {
     for (int64_t i = 0; i < count; i += kLanes) store(means + i, splat(total / count));
   }
 
-  void find_factors(int64_t count) {
-    find_means(squares, count, factors);
+  void find_inv_rms(int64_t count) {
+    find_means(squares, count, inv_rms);
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats square = load(factors + i) + a.eps;
-      store(factors + i, square < kSmallestSquare ? Floats{} : 1.0f / square_root(square));
+      const Floats square = load(inv_rms + i) + a.eps;
+      store(inv_rms + i, square < kSmallestSquare ? Floats{} : 1.0f / square_root(square));
     }
   }
 
-  void norm_and_turn(const Line& line, const float* terms) {
-    const auto in = inputs(line);
-    const auto weight = by_head(line, weights, pitch);
+  void norm_and_rotate(const RowRange& range, const float* position_row) {
+    const auto in = inputs(range);
+    const auto weight = by_head(range, weights, pitch);
     const uint64_t ahead = bytes_ahead(in.step);
     const Strided<float> to{rows, pitch}, sums{squares, kLanes};
-    for (int64_t row = 0, size = width, count = line.count; row < count; ++row) {
+    for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
       Floats square{};
       for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
         const Floats value = load_ahead(in[row] + i, n, ahead);
@@ -213,28 +224,28 @@ class Normer {
       });
       store(sums[row], square);
     }
-    find_factors(line.count);
-    const auto out = outputs(line);
-    Rows<float, T, true> normed{rows, out.first, terms, line.count, pitch, out.step};
-    normed.term_step = line.along_heads ? 0 : Terms::token_size(a.g);
-    normed.factors = factors;
-    streamer.takes(normed) ? streamer.turn(normed) : turn_rows(a.g, normed);
+    find_inv_rms(range.count);
+    const auto out = outputs(range);
+    Rows<float, T, true> normed{rows, out.first, position_row, range.count, pitch, out.step};
+    normed.position_row_step = range.along_heads ? 0 : PositionRows::row_size(a.g);
+    normed.factors = inv_rms;
+    streamer.can_stream(normed) ? streamer.rotate(normed) : rotate_rows(a.g, normed);
   }
 
-  // Leaves the turned gradient in `rows`, and each row's factor and slope.
-  void turn_back(const Line& line, const float* terms) {
+  // Leaves the inversely rotated gradient in `rows`, and computes each row's inv_rms and slope.
+  void inverse_rotate(const RowRange& range, const float* position_row) {
     const T* const data = static_cast<const T*>(x.grad);
-    const auto grad = along(line, data, x.grad_batch, x.grad_seq, x.grad_head);
-    Rows<T, float> turned{grad.first, rows, terms, line.count, grad.step, pitch};
-    turned.term_step = line.along_heads ? 0 : Terms::token_size(a.g);
-    turned.ahead = bytes_ahead(grad.step);
-    turn_rows(a.g, turned);
+    const auto grad = along(range, data, x.grad_batch, x.grad_seq, x.grad_head);
+    Rows<T, float> rotated{grad.first, rows, position_row, range.count, grad.step, pitch};
+    rotated.position_row_step = range.along_heads ? 0 : PositionRows::row_size(a.g);
+    rotated.ahead = bytes_ahead(grad.step);
+    rotate_rows(a.g, rotated);
 
-    const auto in = inputs(line);
-    const auto weight = by_head(line, weights, pitch);
+    const auto in = inputs(range);
+    const auto weight = by_head(range, weights, pitch);
     const uint64_t ahead = bytes_ahead(in.step);
     const Strided<float> from{rows, pitch}, square_sums{squares, kLanes}, dot_sums{dots, kLanes};
-    for (int64_t row = 0, size = width, count = line.count; row < count; ++row) {
+    for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
       Floats square{}, dot{};
       for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
         const Floats value = load_ahead(in[row] + i, n, ahead);
@@ -244,28 +255,28 @@ class Normer {
       store(square_sums[row], square);
       store(dot_sums[row], dot);
     }
-    find_factors(line.count);
-    find_means(dots, line.count, slopes);
-    for (int64_t i = 0; i < line.count; i += kLanes) {
-      store(slopes + i, -(load(slopes + i) * load(factors + i) * load(factors + i)));
+    find_inv_rms(range.count);
+    find_means(dots, range.count, slopes);
+    for (int64_t i = 0; i < range.count; i += kLanes) {
+      store(slopes + i, -(load(slopes + i) * load(inv_rms + i) * load(inv_rms + i)));
     }
   }
 
   template <bool kOfInput, bool kOfWeight>
-  void write_gradients(const Line& line, float* weight_sums) {
-    const auto in = inputs(line);
-    const auto weight = by_head(line, weights, pitch);
-    const auto out = kOfInput ? outputs(line) : Strided<T>{};
-    const auto sums = kOfWeight ? by_head(line, weight_sums, width) : Strided<float>{};
+  void write_gradients(const RowRange& range, float* weight_sums) {
+    const auto in = inputs(range);
+    const auto weight = by_head(range, weights, pitch);
+    const auto out = kOfInput ? outputs(range) : Strided<T>{};
+    const auto sums = kOfWeight ? by_head(range, weight_sums, width) : Strided<float>{};
     const Strided<float> from{rows, pitch};
-    for (int64_t row = 0, size = width, count = line.count; row < count; ++row) {
-      const Floats factor = splat(factors[row]), slope = splat(slopes[row]);
+    for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
+      const Floats row_inv_rms = splat(inv_rms[row]), slope = splat(slopes[row]);
       const auto gradient = [=](int64_t i, int n) PE_LAMBDA {
         const Floats value = load(in[row] + i, n), grad = load(from[row] + i, n);
         if constexpr (kOfWeight) {
-          store(sums[row] + i, fma(grad, value * factor, load(sums[row] + i, n)), n);
+          store(sums[row] + i, fma(grad, value * row_inv_rms, load(sums[row] + i, n)), n);
         }
-        return fma(value, slope, grad * load(weight[row] + i)) * factor;
+        return fma(value, slope, grad * load(weight[row] + i)) * row_inv_rms;
       };
       if constexpr (kOfInput) {
         store_each(out[row], size, gradient);
@@ -276,30 +287,30 @@ class Normer {
   }
 
   const Norm& a;
-  const NormSide& x;
+  const NormTensor& x;
   const Tasks tasks;
   Tile tile;
   const int64_t width, pitch, capacity;
   float* const weights;         // with the offset added
-  float* const rows;            // between the two sweeps
+  float* const rows;            // between the two passes
   float *const squares, *dots;  // a vector of partial sums for each row
-  float* const factors;         // for each row, the inverse of its root mean square
-  float* const slopes;          // for each row, what its input adds to its gradient
+  float* const inv_rms;         // for each row, the inverse of its root mean square
+  float* const slopes;          // for each row, the coefficient of its input in its gradient
   const Streamer<T> streamer;
 };
 
 Status norm_rotate(const Norm& a, int part, int parts) {
   return with_type(a.g.type, [&](auto element) {
-    using SideNormer = Normer<decltype(element)>;
-    for (const NormSide& x : a.sides) {
+    using Worker = NormWorker<decltype(element)>;
+    for (const NormTensor& x : a.tensors) {
       if (x.batch == 0) continue;
-      float* const memory = scratch(SideNormer::scratch_size(a, x));
+      float* const memory = scratch(Worker::scratch_size(a, x));
       if (!memory) return kNoMemory;
-      SideNormer normer(a, x, memory);
+      Worker worker(a, x, memory);
       if (x.grad) {
-        normer.backward(part, parts);
+        worker.backward(part, parts);
       } else {
-        normer.forward(part, parts);
+        worker.forward(part, parts);
       }
     }
     return kOk;
@@ -308,16 +319,16 @@ Status norm_rotate(const Norm& a, int part, int parts) {
 
 // Adds up the chunks' sums. Threads share out the channels.
 void sum_weights(const Norm& a, int part, int parts) {
-  for (const NormSide& x : a.sides) {
+  for (const NormTensor& x : a.tensors) {
     if (!x.weight_out) continue;
     const int64_t size = x.weight_rows * a.g.width, chunks = Tasks(a, x).chunks;
     const int64_t vectors = divide_up(size, kLanes);
     for (int64_t v = vectors * part / parts; v < vectors * (part + 1) / parts; ++v) {
-      const int n = least(kLanes, size - v * kLanes);
+      const int n = min(kLanes, size - v * kLanes);
       Floats total{};
       for (int64_t c = 0; c < chunks; ++c) total += load(x.partials + c * size + v * kLanes, n);
       with_type(x.weight_type, [&](auto element) {
-        store(static_cast<decltype(element)*>(x.weight_out) + v * kLanes, plain_nan(total), n);
+        store(static_cast<decltype(element)*>(x.weight_out) + v * kLanes, canonical_nan(total), n);
       });
     }
   }

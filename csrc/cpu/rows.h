@@ -1,24 +1,24 @@
-// The arithmetic on rows: scaling, adding a term, and rotating.
+// The arithmetic on rows: scaling, adding a position row, and rotating.
 #pragma once
 
 #include <type_traits>
 
-#include "terms.h"
+#include "position_rows.h"
 
 namespace pe {
 namespace {
 
-constexpr int64_t kOpenHeads = 16;         // regions of the output that a thread writes in turn
+constexpr int64_t kOpenHeads = 16;         // output regions that a thread alternates between
 constexpr int64_t kBytesAhead = 2048;      // how far prefetches run ahead of loads
-constexpr int64_t kCachedBytes = 8 << 20;  // less was likely just written, and prefetches only cost
+constexpr int64_t kCachedBytes = 8 << 20;  // a smaller input is likely cached: no prefetch
 
 // `count` rows from (b, s, h), along the heads or the sequence.
-struct Line {
+struct RowRange {
   int64_t b, s, h, count;
   bool along_heads;
 };
 
-// Reads a row from memory, and asks for what comes `ahead` bytes later.
+// Reads a row from memory, and prefetches what comes `ahead` bytes later.
 template <class T>
 struct FromMemory {
   const T* data;
@@ -50,66 +50,67 @@ struct Scaled {
   }
 };
 
-// `count` evenly spaced rows, each with its term and, if kScaled, its factor.
+// `count` evenly spaced rows, each with its position row and, if kScaled, its factor.
 template <class In, class Out = In, bool kScaled = false>
 struct Rows {
   const In* in;
   Out* out;
-  const float* term;
-  int64_t count, in_step, out_step, term_step;
+  const float* position_row;
+  int64_t count, in_step, out_step, position_row_step;
   uint64_t ahead;  // bytes from an element to one that will soon be read
   const float* factors;
 
-  // At most `limit` of them, from row `first`.
+  // At most `limit` of the rows, starting at row `first`.
   Rows from(int64_t first, int64_t limit) const {
-    Rows few = *this;
-    few.in += first * in_step;
-    few.out += first * out_step;
-    few.term += first * term_step;
-    if (kScaled) few.factors += first;
-    few.count = least(limit, count - first);
-    return few;
+    Rows subset = *this;
+    subset.in += first * in_step;
+    subset.out += first * out_step;
+    subset.position_row += first * position_row_step;
+    if (kScaled) subset.factors += first;
+    subset.count = min(limit, count - first);
+    return subset;
   }
 
-  // Calls body(read, out, term) for each row, from channel `channel`.
+  // Calls body(read, out, position_row) for each row, from channel `channel`.
   template <class Body>
   PE_LAMBDA void each(int64_t channel, Body body) const {
-    const Rows own = *this;  // stores cannot alias a copy, so it stays in registers
-    for (int64_t i = 0; i < own.count; ++i) {
-      const In* const from = own.in + channel + i * own.in_step;
-      Out* const to = own.out + channel + i * own.out_step;
+    const Rows copy = *this;  // stores cannot alias a copy, so it stays in registers
+    for (int64_t i = 0; i < copy.count; ++i) {
+      const In* const from = copy.in + channel + i * copy.in_step;
+      Out* const to = copy.out + channel + i * copy.out_step;
       if constexpr (kScaled) {
-        body(Scaled{from, own.factors[i]}, to, own.term + i * own.term_step);
+        body(Scaled{from, copy.factors[i]}, to, copy.position_row + i * copy.position_row_step);
       } else {
-        body(FromMemory<In>{from, own.ahead}, to, own.term + i * own.term_step);
+        body(FromMemory<In>{from, copy.ahead}, to, copy.position_row + i * copy.position_row_step);
       }
     }
   }
 };
 
 template <class AnyRows>
-void scale_rows(const AnyRows& rows, Run run, float scale) {
-  rows.each(run.channel, [=](auto read, auto* out, const float*) PE_LAMBDA {
-    store_each(out, run.width, [=](int64_t i, int n) PE_LAMBDA { return read(i, n) * scale; });
+void scale_rows(const AnyRows& rows, Segment segment, float scale) {
+  rows.each(segment.channel, [=](auto read, auto* out, const float*) PE_LAMBDA {
+    store_each(out, segment.width, [=](int64_t i, int n) PE_LAMBDA { return read(i, n) * scale; });
   });
 }
 
-// `source(term, i)` gives the values to add from channel i.
+// `source(position_row, i)` gives the values to add from channel i.
 template <class AnyRows, class Source>
 void add_rows(const AnyRows& rows, int64_t width, float scale, Source source) {
-  rows.each(0, [=](auto read, auto* out, const float* term) PE_LAMBDA {
+  rows.each(0, [=](auto read, auto* out, const float* position_row) PE_LAMBDA {
     store_each(out, width, [=](int64_t i, int n) PE_LAMBDA {
-      return fma(read(i, n), splat(scale), source(term, i));
+      return fma(read(i, n), splat(scale), source(position_row, i));
     });
   });
 }
 
-PE_INLINE Pairs turn(Pairs x, const float* cos, int64_t slots, int n) {
-  const Floats c = load(cos, n), s = load(cos + slots, n);
+PE_INLINE Pairs rotate_pairs(Pairs x, const float* cos, int64_t num_freqs, int n) {
+  const Floats c = load(cos, n), s = load(cos + num_freqs, n);
   return {fma(x.first, c, -(x.second * s)), fma(x.second, c, x.first * s)};
 }
 
-// Calls body(size), with a constant for the usual heads: their loops cost as much as their work.
+// Calls body(size), with a compile-time constant for the usual head sizes. At those sizes the loop
+// overhead would cost as much as the arithmetic.
 template <class Body>
 PE_INLINE void with_pairs(int64_t size, Body body) {
   if (size == 32) return body(std::integral_constant<int64_t, 32>{});
@@ -118,23 +119,23 @@ PE_INLINE void with_pairs(int64_t size, Body body) {
 }
 
 template <class AnyRows, class Size>
-void turn_halves(const AnyRows& rows, Run run, Size pairs, int64_t slots) {
-  rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
-    const auto turned = [=](int64_t i, int n) PE_LAMBDA {
+void rotate_halves(const AnyRows& rows, Segment segment, Size pairs, int64_t num_freqs) {
+  rows.each(segment.channel, [=](auto read, auto* out, const float* position_row) PE_LAMBDA {
+    const auto rotated = [=](int64_t i, int n) PE_LAMBDA {
       const Pairs x{read(i, n), read(pairs + i, n)};
-      return turn(x, term + run.slot + i, slots, n);
+      return rotate_pairs(x, position_row + segment.first_freq + i, num_freqs, n);
     };
     int64_t i = 0;
     for (; i + 2 * kLanes <= pairs; i += 2 * kLanes) {
       const Pairs x = read.both(i), y = read.both(pairs + i);
-      const float* const cos = term + run.slot + i;
-      const Pairs a = turn({x.first, y.first}, cos, slots, kLanes);
-      const Pairs b = turn({x.second, y.second}, cos + kLanes, slots, kLanes);
+      const float* const cos = position_row + segment.first_freq + i;
+      const Pairs a = rotate_pairs({x.first, y.first}, cos, num_freqs, kLanes);
+      const Pairs b = rotate_pairs({x.second, y.second}, cos + kLanes, num_freqs, kLanes);
       store_both(out + i, a.first, b.first);
       store_both(out + pairs + i, a.second, b.second);
     }
     for_each_vector(pairs - i, [=](int64_t j, int n) PE_LAMBDA {
-      const Pairs a = turned(i + j, n);
+      const Pairs a = rotated(i + j, n);
       store(out + i + j, a.first, n);
       store(out + pairs + i + j, a.second, n);
     });
@@ -142,30 +143,34 @@ void turn_halves(const AnyRows& rows, Run run, Size pairs, int64_t slots) {
 }
 
 template <class AnyRows, class Size>
-void turn_neighbours(const AnyRows& rows, Run run, Size pairs, int64_t slots) {
-  rows.each(run.channel, [=](auto read, auto* out, const float* term) PE_LAMBDA {
+void rotate_interleaved(const AnyRows& rows, Segment segment, Size pairs, int64_t num_freqs) {
+  rows.each(segment.channel, [=](auto read, auto* out, const float* position_row) PE_LAMBDA {
     for_each_vector(pairs, [=](int64_t i, int n) PE_LAMBDA {
-      store_pairs(out + 2 * i, turn(read.pairs(2 * i, n), term + run.slot + i, slots, n), n);
+      store_pairs(
+          out + 2 * i,
+          rotate_pairs(read.pairs(2 * i, n), position_row + segment.first_freq + i, num_freqs, n),
+          n);
     });
   });
 }
 
 template <class AnyRows>
-void turn_rows(const Geometry& g, const AnyRows& rows) {
-  for (const Run* run = g.runs; run < g.runs + g.run_count; ++run) {
-    with_pairs(run->width / 2, [&](auto pairs) PE_LAMBDA {
-      if (run->pairing == kHalf) turn_halves(rows, *run, pairs, g.slots);
-      if (run->pairing == kInterleaved) turn_neighbours(rows, *run, pairs, g.slots);
+void rotate_rows(const Geometry& g, const AnyRows& rows) {
+  for (const Segment* segment = g.segments; segment < g.segments + g.num_segments; ++segment) {
+    with_pairs(segment->width / 2, [&](auto pairs) PE_LAMBDA {
+      if (segment->pairing == kHalf) rotate_halves(rows, *segment, pairs, g.num_freqs);
+      if (segment->pairing == kInterleaved) rotate_interleaved(rows, *segment, pairs, g.num_freqs);
     });
-    if (run->pairing == kCopy) scale_rows(rows, *run, g.scale);
+    if (segment->pairing == kCopy) scale_rows(rows, *segment, g.scale);
   }
 }
 
 template <class AnyRows>
 void encode_rows(const Geometry& g, const AnyRows& rows) {
   if (g.kind == kNone) return scale_rows(rows, {kCopy, 0, g.width}, g.scale);
-  if (g.kind == kRotary) return turn_rows(g, rows);
-  const auto stored = [](const float* term, int64_t i) PE_LAMBDA { return load(term + i); };
+  if (g.kind == kRotary) return rotate_rows(g, rows);
+  const auto stored = [](const float* position_row, int64_t i)
+                          PE_LAMBDA { return load(position_row + i); };
   add_rows(rows, g.width, g.scale, stored);
 }
 

@@ -141,7 +141,7 @@ PE_INLINE Words multiply_high(Words a, uint32_t b) {
 #endif
 
 // Gives every NaN an empty payload, as one that came from a bfloat16 or from arithmetic has.
-PE_INLINE Floats plain_nan(Floats v) { return v == v ? v : splat(__builtin_nanf("")); }
+PE_INLINE Floats canonical_nan(Floats v) { return v == v ? v : splat(__builtin_nanf("")); }
 
 // Rounds to nearest, ties to even, leaving the bfloat16 in the high half of each word. The low half
 // of a NaN must be empty. AVX512-BF16's own instruction would flush subnormals.

@@ -1,72 +1,77 @@
 // Lookup, scale, and addition of a sinusoid, a learned row or nothing.
 //
-// A thread keeps one lane of channels and walks down rows. Where batch rows share their positions
-// it walks across them and generates its term once; otherwise it walks along the sequence.
+// A thread keeps one slice of channels and loops over a few rows. Where batch rows share their
+// positions it loops over them and generates its position row once; otherwise it loops along the
+// sequence.
 // Bytes moved per token: an id and a row in, a row out.
 
 #include "dropout.cuh"
-#include "waves.cuh"
+#include "freqs.cuh"
 
 namespace pe {
 
-// A term gives the values to add to each next row. It may `prepare` for a few rows at a time.
-struct Term {
+// A position row holds the values that a position adds to a token. In each generator below, `next`
+// gives the thread's slice of the next position row, and `prepare` may load ahead for a few rows.
+struct PositionRowBase {
   PE_METHOD void prepare(const Geometry&, int) {}
   PE_METHOD void finish() const {}
 };
 
-// The lean terms are sinusoids of gain 1, at integer positions on one axis, with one offset.
-// This one is for a single position.
+// The next three are for the fast path: sinusoids of gain 1, at integer positions on one axis, with
+// one offset. This one is for rows that share a single position.
 template <int V>
-struct SharedTerm : Term {
-  Waves<V> waves;
+struct SharedPositionRow : PositionRowBase {
+  Freqs<V> freqs;
   uint64_t position;
 
-  PE_METHOD SharedTerm(const Geometry& g, const Buffers& io, int channel, int64_t b, int64_t s)
+  PE_METHOD SharedPositionRow(const Geometry& g, const Buffers& io, int channel, int64_t b,
+                              int64_t s)
       : position(read_position<kIntegers>(g, io, b, s).whole) {
-    waves.load(g, io, channel, true);
+    freqs.load(g, io, channel, true);
   }
 
-  PE_METHOD void next(const Geometry&, const Buffers&, int, float* term) const {
-    PE_UNROLL for (int i = 0; i < V; ++i) term[i] = fast_sin(waves.angle(i, position));
+  PE_METHOD void next(const Geometry&, const Buffers&, int, float* position_row) const {
+    PE_UNROLL for (int i = 0; i < V; ++i) position_row[i] = fast_sin(freqs.angle(i, position));
   }
 };
 
-// For positions that count up: adding a step gives the very bits that multiplying would.
+// For positions that count up: adding the phase increment gives the same bits as multiplying.
 template <int V>
-struct CountedTerm : Term {
-  uint64_t step[V], turn[V];
+struct CountingPositionRow : PositionRowBase {
+  uint64_t increment[V], phase[V];
 
-  PE_METHOD CountedTerm(const Geometry& g, const Buffers& io, int channel, int64_t b, int64_t s) {
+  PE_METHOD CountingPositionRow(const Geometry& g, const Buffers& io, int channel, int64_t b,
+                                int64_t s) {
     const uint64_t position = read_offset(g, io, b, s) + s;
-    Waves<V> waves;
-    waves.load(g, io, channel, true);
+    Freqs<V> freqs;
+    freqs.load(g, io, channel, true);
     PE_UNROLL for (int i = 0; i < V; ++i) {
-      step[i] = uint64_t{waves.high.words[i]} << 32 | waves.low.words[i];
-      turn[i] = position * step[i] + (uint64_t{waves.phase.words[i]} << 32);
+      increment[i] = uint64_t{freqs.high.words[i]} << 32 | freqs.low.words[i];
+      phase[i] = position * increment[i] + (uint64_t{freqs.phase.words[i]} << 32);
     }
   }
 
-  PE_METHOD void next(const Geometry&, const Buffers&, int, float* term) {
+  PE_METHOD void next(const Geometry&, const Buffers&, int, float* position_row) {
     PE_UNROLL for (int i = 0; i < V; ++i) {
-      term[i] = fast_sin(static_cast<int32_t>(turn[i] >> 32) * kRadiansPerUnit);
-      turn[i] += step[i];
+      position_row[i] = fast_sin(static_cast<int32_t>(phase[i] >> 32) * kRadiansPerUnit);
+      phase[i] += increment[i];
     }
   }
 };
 
 // For int64 positions from a tensor.
 template <int V>
-struct GivenTerm : Term {
-  Waves<V> waves;
+struct GivenPositionRow : PositionRowBase {
+  Freqs<V> freqs;
   const int64_t* given;
   uint64_t offset, positions[kInFlight] = {};
 
-  PE_METHOD GivenTerm(const Geometry& g, const Buffers& io, int channel, int64_t b, int64_t s)
+  PE_METHOD GivenPositionRow(const Geometry& g, const Buffers& io, int channel, int64_t b,
+                             int64_t s)
       : given(static_cast<const int64_t*>(io.positions) + b * g.position_batch +
               s * g.position_seq),
         offset(read_offset(g, io, b, s)) {
-    waves.load(g, io, channel, true);
+    freqs.load(g, io, channel, true);
   }
 
   PE_METHOD void prepare(const Geometry& g, int left) {
@@ -75,112 +80,120 @@ struct GivenTerm : Term {
     }
   }
 
-  PE_METHOD void next(const Geometry&, const Buffers&, int r, float* term) const {
-    PE_UNROLL for (int i = 0; i < V; ++i) term[i] = fast_sin(waves.angle(i, positions[r] + offset));
+  PE_METHOD void next(const Geometry&, const Buffers&, int r, float* position_row) const {
+    PE_UNROLL for (int i = 0; i < V; ++i) {
+      position_row[i] = fast_sin(freqs.angle(i, positions[r] + offset));
+    }
   }
 };
 
 template <int V>
-struct AnyTerm : Term {
+struct GeneralPositionRow : PositionRowBase {
   int channel;
-  int64_t b, following;
+  int64_t b, next_s;
   bool bad = false;
 
-  PE_METHOD AnyTerm(const Geometry&, const Buffers&, int channel, int64_t b, int64_t s)
-      : channel(channel), b(b), following(s) {}
+  PE_METHOD GeneralPositionRow(const Geometry&, const Buffers&, int channel, int64_t b, int64_t s)
+      : channel(channel), b(b), next_s(s) {}
 
   PE_METHOD void finish() const {
     PE_REQUIRE(!bad, kBadPosition, "positions must be rows of the learned table");
   }
 
-  PE_METHOD void next(const Geometry& g, const Buffers& io, int, float* term) {
-    const int64_t s = following++;
+  PE_METHOD void next(const Geometry& g, const Buffers& io, int, float* position_row) {
+    const int64_t s = next_s++;
     if (g.kind == kSinusoidal) {
-      Waves<V> waves;
-      waves.load(g, io, channel, true);
-      waves.template angles<kDoubles>(g, io, b, s, term);
-      PE_UNROLL for (int i = 0; i < V; ++i) term[i] = waves.gain[i] * fast_sin(term[i]);
+      Freqs<V> freqs;
+      freqs.load(g, io, channel, true);
+      freqs.template angles<kDoubles>(g, io, b, s, position_row);
+      PE_UNROLL for (int i = 0; i < V; ++i) {
+        position_row[i] = freqs.gain[i] * fast_sin(position_row[i]);
+      }
       return;
     }
     const Position p = read_position<kDoubles>(g, io, b, s);
     if (g.kind == kLearned) {
       bad |= outside(p.whole, g.table_rows);
       const int64_t at = (outside(p.whole, g.table_rows) ? 0 : p.whole) * g.table_stride + channel;
-      load_as<V>(g.table_type, io.table, at, term);
+      load_as<V>(g.table_type, io.table, at, position_row);
     } else {
       const float value = g.kind == kNormalized ? normalized(g, p) : -0.0f;
-      PE_UNROLL for (int i = 0; i < V; ++i) term[i] = value;
+      PE_UNROLL for (int i = 0; i < V; ++i) position_row[i] = value;
     }
   }
 };
 
-template <class T, int V, Source kSource, class Terms, bool kAlongSeq, bool kMayDrop = true>
+template <class T, int V, RowSource kSource, class PositionRow, bool kAlongSeq,
+          bool kMayDrop = true>
 PE_KERNEL add(PE_ARGUMENT Geometry g, PE_ARGUMENT Buffers io, PE_ARGUMENT Tiling tiling) {
-  Walk<T, kSource> walk;
-  if (!walk.template locate<kAlongSeq>(g, io, tiling, 0)) return;
-  const int channel = lane_index() * V;
-  walk.source += channel;
-  walk.out += channel;
+  RowCursor<T, kSource> cursor;
+  if (!cursor.template locate<kAlongSeq>(g, io, tiling, 0)) return;
+  const int channel = slice_index() * V;
+  cursor.source += channel;
+  cursor.out += channel;
 
-  Terms terms(g, io, channel, walk.b, walk.s);
-  const bool drops = kMayDrop && (kSource != kEither || io.seed);
+  PositionRow generator(g, io, channel, cursor.b, cursor.s);
+  const bool drops = kMayDrop && (kSource != kGeneral || io.seed);
   const uint64_t seed = drops ? *io.seed : 0;
   const float scale = scale_of(g.scale, io.scales);
-  float term[V] = {};
-  if constexpr (!kAlongSeq) terms.next(g, io, 0, term);
-  PE_ROLLED for (; walk.left > 0; walk.left -= kInFlight) {
+  float position_row[V] = {};
+  if constexpr (!kAlongSeq) generator.next(g, io, 0, position_row);
+  PE_ROLLED for (; cursor.left > 0; cursor.left -= kInFlight) {
     const T* rows[kInFlight];
     bool unencoded[kInFlight];
     Packet<T, V> x[kInFlight];
-    terms.prepare(g, walk.left);
-    walk.next(g, io, rows, unencoded);
+    generator.prepare(g, cursor.left);
+    cursor.next(g, io, rows, unencoded);
     PE_UNROLL for (int r = 0; r < kInFlight; ++r) {
-      if (r < walk.left) x[r].load(rows[r]);
+      if (r < cursor.left) x[r].load(rows[r]);
     }
-    PE_UNROLL for (int r = 0; r < kInFlight && r < walk.left; ++r, walk.out += walk.out_step) {
-      if constexpr (kAlongSeq) terms.next(g, io, r, term);
+    PE_UNROLL for (int r = 0; r < kInFlight && r < cursor.left;
+                   ++r, cursor.out += cursor.out_step) {
+      if constexpr (kAlongSeq) generator.next(g, io, r, position_row);
       float y[V];
       // Adding -0 changes nothing, not even the sign of a zero.
       PE_UNROLL for (int i = 0; i < V; ++i) {
-        y[i] = fmaf(x[r][i], scale, unencoded[r] ? -0.0f : term[i]);
+        y[i] = fmaf(x[r][i], scale, unencoded[r] ? -0.0f : position_row[i]);
       }
       if (drops) {
-        const uint64_t offset = walk.out - static_cast<T*>(io.out[0]);
-        drop<V>(g, seed, kSource == kEither ? index_at(g, io, offset) : offset, y);
+        const uint64_t offset = cursor.out - static_cast<T*>(io.out[0]);
+        drop<V>(g, seed, kSource == kGeneral ? index_at(g, io, offset) : offset, y);
       }
-      Packet<T, V>::store(walk.out, y);
+      Packet<T, V>::store(cursor.out, y);
     }
   }
-  walk.finish();
-  terms.finish();
+  cursor.finish();
+  generator.finish();
 }
 
 template <class T, int V>
 auto general_add(const Tiling& tiling) {
-  if (tiling.along_seq) return add<T, V, kEither, AnyTerm<V>, true>;
-  return add<T, V, kEither, AnyTerm<V>, false>;
+  if (tiling.along_seq) return add<T, V, kGeneral, GeneralPositionRow<V>, true>;
+  return add<T, V, kGeneral, GeneralPositionRow<V>, false>;
 }
 
-template <class T, Source kSource, bool kDrops>
-auto lean_add(const Geometry& g, const Tiling& tiling) {
-  constexpr int V = kWide<T>;
-  if (!tiling.along_seq) return add<T, V, kSource, SharedTerm<V>, false, kDrops>;
-  if (g.counting) return add<T, V, kSource, CountedTerm<V>, true, kDrops>;
-  return add<T, V, kSource, GivenTerm<V>, true, kDrops>;
+template <class T, RowSource kSource, bool kDrops>
+auto fast_path_add(const Geometry& g, const Tiling& tiling) {
+  constexpr int V = kPacketSize<T>;
+  if (!tiling.along_seq) return add<T, V, kSource, SharedPositionRow<V>, false, kDrops>;
+  if (g.counting) return add<T, V, kSource, CountingPositionRow<V>, true, kDrops>;
+  return add<T, V, kSource, GivenPositionRow<V>, true, kDrops>;
 }
 
 template <class T, bool kDrops>
-auto lean_add(const Geometry& g, const Tiling& tiling) {
-  if (g.id_type != kAbsent) return lean_add<T, kLookup, kDrops>(g, tiling);
-  return lean_add<T, kDirect, kDrops>(g, tiling);
+auto fast_path_add(const Geometry& g, const Tiling& tiling) {
+  if (g.id_type != kAbsent) return fast_path_add<T, kLookup, kDrops>(g, tiling);
+  return fast_path_add<T, kDirect, kDrops>(g, tiling);
 }
 
 int launch_add(const Geometry& g, const Buffers& io, const Tiling& tiling, void* stream) {
   return with_type(g.type, [&](auto element) {
     using T = decltype(element);
-    auto kernel = tiling.wide ? general_add<T, kWide<T>>(tiling) : general_add<T, 1>(tiling);
-    if (tiling.lean)
-      kernel = io.seed ? lean_add<T, true>(g, tiling) : lean_add<T, false>(g, tiling);
+    auto kernel =
+        tiling.vectorized ? general_add<T, kPacketSize<T>>(tiling) : general_add<T, 1>(tiling);
+    if (tiling.fast_path) {
+      kernel = io.seed ? fast_path_add<T, true>(g, tiling) : fast_path_add<T, false>(g, tiling);
+    }
     return launch_grid(kernel, tiling.grid, stream, g, io, tiling);
   });
 }

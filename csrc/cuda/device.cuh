@@ -53,7 +53,7 @@ PE_INLINE uint32_t pack(BFloat16, float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// __ldg promises that no thread of the kernel writes there, which is untrue of rows turned in
+// __ldg promises that no thread of the kernel writes there, which is untrue of rows rotated in
 // place.
 template <bool kReadOnly, class Word>
 PE_INLINE Word fetch(const void* from) {
@@ -107,6 +107,39 @@ template <class Kernel>
 int can_run(Kernel* kernel) {
   cudaFuncAttributes attributes;
   return cudaFuncGetAttributes(&attributes, kernel);
+}
+
+// Lets this thread allocate and free while another one captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+static inline int upload(const void* from, int64_t bytes, void* stream, void** copy) {
+  const RelaxedCapture relaxed;
+  const auto on = static_cast<cudaStream_t>(stream);
+  if (const int status = cudaMalloc(copy, bytes)) return status;
+  int status = cudaMemcpyAsync(*copy, from, bytes, cudaMemcpyHostToDevice, on);
+  if (!status) status = cudaStreamSynchronize(on);  // so that any stream may read it
+  if (status) cudaFree(*copy);
+  return status;
+}
+
+// cudaFree waits for the device, and so needs to know no stream.
+static inline void release(void* copy) {
+  const RelaxedCapture relaxed;
+  cudaFree(copy);
+}
+
+static inline bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (stream) cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+  return status != cudaStreamCaptureStatusNone;
 }
 
 static inline const char* describe_error(int status) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../philox.h"
-#include "lanes.cuh"
+#include "slices.cuh"
 
 namespace pe {
 

@@ -1,7 +1,7 @@
 // Sums across threads, in a fixed order. Every thread of the warp or block must take part.
 #pragma once
 
-#include "lanes.cuh"
+#include "slices.cuh"
 
 namespace pe {
 
@@ -24,7 +24,7 @@ PE_INLINE void sum_in_block(float* values, int low) {
   Sums& sums = shared<Sums>();
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   sum_in_warp<N>(values, low, kWarp);
-  sync_block();  // the last call's sums have been read
+  sync_block();  // the previous call's sums have been read
   PE_UNROLL for (int j = 0; j < N; ++j) sums.of[j][thread] = values[j];
   sync_block();
   PE_UNROLL for (int j = 0; j < N; ++j) {

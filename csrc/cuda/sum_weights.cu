@@ -1,8 +1,8 @@
 // Adds up the partial sums of both weights' gradients, in one launch and a fixed order.
 //
-// threadIdx.x counts a weight's entries, and threadIdx.y shares out the partial sums of each.
+// threadIdx.x indexes a weight's entries. Each entry's partial sums are divided along threadIdx.y.
 
-#include "norm_lanes.cuh"
+#include "norm_slices.cuh"
 
 namespace pe {
 
@@ -16,11 +16,11 @@ struct WeightSums {
 };
 
 struct BothSums {
-  WeightSums sides[2];
+  WeightSums tensors[2];
 };
 
 PE_KERNEL sum_weights(PE_ARGUMENT BothSums both) {
-  const WeightSums& x = both.sides[blockIdx.x >= both.sides[1].first_block];
+  const WeightSums& x = both.tensors[blockIdx.x >= both.tensors[1].first_block];
   const int64_t entry = (blockIdx.x - x.first_block) * kEntries + threadIdx.x;
   float total = 0;
   PE_ROLLED for (int64_t first = threadIdx.y; first < x.rows; first += kLoads * blockDim.y) {
@@ -39,10 +39,10 @@ int launch_sum_weights(const Norm& a, const NormTiling& tiling, void* stream) {
   BothSums both{};
   Grid grid{0, 1, kEntries, kThreads / kEntries};
   for (int n = 0; n < 2; ++n) {
-    const NormSide& x = a.sides[n];
+    const NormTensor& x = a.tensors[n];
     const int64_t entries = x.weight_out ? x.weight_rows * a.g.width : 0;
-    const int64_t rows = tiling.items[n].partial_rows / x.weight_rows;
-    both.sides[n] = {x.partials, x.weight_out, x.weight_type, entries, rows, grid.blocks_x};
+    const int64_t rows = tiling.work_items[n].partial_rows / x.weight_rows;
+    both.tensors[n] = {x.partials, x.weight_out, x.weight_type, entries, rows, grid.blocks_x};
     grid.blocks_x += divide_up(entries, kEntries);
   }
   return grid.blocks_x ? launch_grid(sum_weights, grid, stream, both) : kOk;

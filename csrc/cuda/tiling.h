@@ -1,53 +1,55 @@
-// Lays a call over threads. It runs on the host at every launch, and takes well under a
+// Divides a call among threads. It runs on the host at every launch, and takes well under a
 // microsecond.
 //
-// threadIdx.x and blockIdx.y count lanes, and threadIdx.y and blockIdx.x count items, so that no
-// size meets the 65535 limit of a grid's y and z.
+// A work item is a few rows, and a thread handles one slice of their channels. threadIdx.x and
+// blockIdx.y index channel slices, and threadIdx.y and blockIdx.x index work items, so that no size
+// meets the 65535 limit of a grid's y and z.
 #pragma once
 
-#include "../arguments.h"
+#include "../common.h"
 
 namespace pe {
 
-// Tuned on an H100. Longer walks save instructions but lose bandwidth.
+// Tuned on an H100. More rows per thread save instructions but lose bandwidth.
 constexpr int kThreads = 128;  // as in PE_KERNEL
 constexpr int kWarp = 32;
-constexpr int kMaxWalk = 8;
+constexpr int kMaxRowsPerThread = 8;
 
 struct Grid {
-  int64_t blocks_x, blocks_y, threads_x, threads_y, lanes;
+  int64_t blocks_x, blocks_y, threads_x, threads_y, num_slices;
 };
 
-// n / value is multiply_high(2 * n, magic) >> shift, in 32 bits for the lean kernels, else in 64.
+// n / value is multiply_high(2 * n, magic) >> shift, in 32 bits for the fast path, else in 64.
 struct Divisor {
   uint64_t value, magic, shift;
 };
 
-// One operand's items. They count through (batch, middle, inner), the last two being seq and head
-// in the output's order.
-struct Items {
+// The work items of one tensor. They are numbered through (batch, middle, inner), the last two
+// being seq and head in the output's order.
+struct WorkItems {
   int64_t count, first_block, heads_inner;
   Divisor middle, inner;
 };
 
 struct Tiling {
   Grid grid;
-  int64_t walk;     // rows in an item: heads at one position or, along_seq, positions of one head
-  int64_t pairing;  // of every wide run that turns
+  int64_t rows_per_thread;  // heads at one position or, if along_seq, positions of one head
+  int64_t pairing;          // of every rotated segment, if vectorized
   bool along_seq;
-  bool wide;  // a lane moves 16 bytes at a time, not one element
-  bool lean;  // the kernels that leave out every rarer option can serve
-  Items items[2];
+  bool vectorized;  // a thread moves 16 bytes at a time, not one element
+  bool fast_path;   // the call can use the kernels that leave out every rarer option
+  WorkItems work_items[2];
 };
 
 static inline bool is_aligned(const void* data) {
   return reinterpret_cast<uintptr_t>(data) % 16 == 0;
 }
 
-static inline Grid grid_for(int64_t lanes, int64_t items) {
-  const int64_t blocks_y = divide_up(lanes, kThreads), threads_x = divide_up(lanes, blocks_y);
+static inline Grid grid_for(int64_t num_slices, int64_t num_work_items) {
+  const int64_t blocks_y = divide_up(num_slices, kThreads),
+                threads_x = divide_up(num_slices, blocks_y);
   const int64_t threads_y = kThreads / threads_x;
-  return {divide_up(items, threads_y), blocks_y, threads_x, threads_y, lanes};
+  return {divide_up(num_work_items, threads_y), blocks_y, threads_x, threads_y, num_slices};
 }
 
 static inline Divisor divisor(uint64_t value, int bits) {
@@ -56,89 +58,95 @@ static inline Divisor divisor(uint64_t value, int bits) {
   return {value, static_cast<uint64_t>((one << (bits - 1 + shift)) / value + 1), shift};
 }
 
-// Every stride that leads from one row of channels to another, joined by a bitwise or. So a power
-// of two divides the result, or exceeds it, only if it does that to each of them.
+// The bitwise or of every stride between rows of channels. A power of two divides the result only
+// if it divides every stride, and exceeds the result only if it exceeds every stride.
 static inline int64_t row_stride_bits(const Geometry& g) {
   int64_t bits = g.row_stride | g.table_stride;
-  for (const Operand& x : g.operands) {
+  for (const TensorDesc& x : g.tensors) {
     bits |= x.out_batch | x.out_seq | x.out_head;
     if (g.id_type == kAbsent) bits |= x.in_batch | x.in_seq | x.in_head;
   }
   return bits;
 }
 
-static inline bool is_usual(const Geometry& g, const Buffers& io, bool along_seq) {
+static inline bool fits_fast_path(const Geometry& g, const Buffers& io, bool along_seq) {
   int64_t size_bits = g.rows | row_stride_bits(g);
-  for (const Operand& x : g.operands) {
+  for (const TensorDesc& x : g.tensors) {
     size_bits |= x.in_batch | x.in_seq | x.in_head | x.batch * x.heads * g.length;
   }
-  const bool real = g.position_type == kFloat32 || g.position_type == kFloat64;
-  if (g.axes > 1 || real || size_bits >= 1 << 29) return false;
+  const bool is_floating = g.position_type == kFloat32 || g.position_type == kFloat64;
+  if (g.axes > 1 || is_floating || size_bits >= 1 << 29) return false;
   if (g.kind == kRotary) return g.id_type == kAbsent && g.scale == 1 && !io.scales;
   if (along_seq && (g.offset_seq != 0 || g.position_type == kInt32)) return false;
   return g.kind == kSinusoidal && g.unit_gain && g.unencoded_id < 0 && g.id_type != kInt32;
 }
 
-// Whether every run is whole packets, and those that turn are all paired alike.
-static inline bool has_wide_runs(const Geometry& g, int64_t packet, int64_t* pairing) {
+// Whether every segment is a whole number of packet pairs, and the rotated ones share one pairing.
+static inline bool can_vectorize_segments(const Geometry& g, int64_t packet, int64_t* pairing) {
   *pairing = kCopy;
-  for (const Run* run = g.runs; run < g.runs + g.run_count; ++run) {
-    if (run->width % (2 * packet) != 0) return false;
-    if (run->pairing == kCopy) continue;
-    if (*pairing != kCopy && *pairing != run->pairing) return false;
-    *pairing = run->pairing;
+  for (const Segment* segment = g.segments; segment < g.segments + g.num_segments; ++segment) {
+    if (segment->width % (2 * packet) != 0) return false;
+    if (segment->pairing == kCopy) continue;
+    if (*pairing != kCopy && *pairing != segment->pairing) return false;
+    *pairing = segment->pairing;
   }
   return true;
 }
 
-static inline int64_t lanes_of_runs(const Geometry& g, int64_t per_packet) {
-  int64_t lanes = 0;
-  for (int r = 0; r < g.run_count; ++r) lanes += divide_up(g.runs[r].width, 2 * per_packet);
-  return lanes;
+static inline int64_t count_slices(const Geometry& g, int64_t per_packet) {
+  int64_t num_slices = 0;
+  for (int r = 0; r < g.num_segments; ++r) {
+    num_slices += divide_up(g.segments[r].width, 2 * per_packet);
+  }
+  return num_slices;
 }
 
-// For a call that would have `threads` threads if each took one row.
-static inline int64_t walk_for(int64_t threads, int64_t busy_threads) {
-  int64_t walk = 1;
-  while (2 * walk <= least(kMaxWalk, threads / busy_threads)) walk *= 2;
-  return walk;
+// `threads` is the number of threads that the call would have if each took one row.
+static inline int64_t choose_rows_per_thread(int64_t threads, int64_t busy_threads) {
+  int64_t rows_per_thread = 1;
+  while (2 * rows_per_thread <= min(kMaxRowsPerThread, threads / busy_threads)) {
+    rows_per_thread *= 2;
+  }
+  return rows_per_thread;
 }
 
-static inline void order_items(Items* items, int64_t batch, int64_t steps, int64_t groups,
-                               bool heads_inner, int bits) {
-  items->count = batch * steps * groups;
-  items->heads_inner = heads_inner;
-  items->middle = divisor(heads_inner ? steps : groups, bits);
-  items->inner = divisor(heads_inner ? groups : steps, bits);
+static inline void order_work_items(WorkItems* work_items, int64_t batch, int64_t steps,
+                                    int64_t groups, bool heads_inner, int bits) {
+  work_items->count = batch * steps * groups;
+  work_items->heads_inner = heads_inner;
+  work_items->middle = divisor(heads_inner ? steps : groups, bits);
+  work_items->inner = divisor(heads_inner ? groups : steps, bits);
 }
 
 static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_threads) {
   Tiling tiling{};
   const int64_t packet = 16 / element_size(g.type);
-  tiling.wide = is_aligned(io.in[0]) && is_aligned(io.in[1]) && is_aligned(io.out[0]) &&
-                is_aligned(io.out[1]) && is_aligned(io.table) &&
-                (g.width | row_stride_bits(g)) % packet == 0 &&
-                has_wide_runs(g, packet, &tiling.pairing);
-  // Walking across the rows that share a position pays only if there are a few.
-  tiling.along_seq = g.kind != kRotary && g.operands[0].heads < least(4, g.length);
-  tiling.lean = tiling.wide && !io.token_numbers && is_usual(g, io, tiling.along_seq);
+  tiling.vectorized = is_aligned(io.in[0]) && is_aligned(io.in[1]) && is_aligned(io.out[0]) &&
+                      is_aligned(io.out[1]) && is_aligned(io.table) &&
+                      (g.width | row_stride_bits(g)) % packet == 0 &&
+                      can_vectorize_segments(g, packet, &tiling.pairing);
+  // Looping over the rows that share a position pays only if there are several of them.
+  tiling.along_seq = g.kind != kRotary && g.tensors[0].heads < min(4, g.length);
+  tiling.fast_path =
+      tiling.vectorized && !io.token_numbers && fits_fast_path(g, io, tiling.along_seq);
 
-  const int64_t per_lane = tiling.wide ? packet : 1;
-  const int64_t lanes = g.run_count ? lanes_of_runs(g, per_lane) : g.width / per_lane;
+  const int64_t per_packet = tiling.vectorized ? packet : 1;
+  const int64_t num_slices = g.num_segments ? count_slices(g, per_packet) : g.width / per_packet;
   int64_t rows = 0;
-  for (const Operand& x : g.operands) rows += x.batch * x.heads * g.length;
-  tiling.walk = walk_for(lanes * rows, busy_threads);
+  for (const TensorDesc& x : g.tensors) rows += x.batch * x.heads * g.length;
+  tiling.rows_per_thread = choose_rows_per_thread(num_slices * rows, busy_threads);
 
-  tiling.grid = grid_for(lanes, 0);
-  const int bits = tiling.lean ? 32 : 64;
+  tiling.grid = grid_for(num_slices, 0);
+  const int bits = tiling.fast_path ? 32 : 64;
   for (int n = 0; n < 2; ++n) {
-    const Operand& x = g.operands[n];
-    const int64_t steps = tiling.along_seq ? divide_up(g.length, tiling.walk) : g.length;
-    const int64_t groups = most(1, tiling.along_seq ? x.heads : divide_up(x.heads, tiling.walk));
-    Items& items = tiling.items[n];
-    order_items(&items, x.batch, steps, groups, x.out_head < x.out_seq, bits);
-    items.first_block = tiling.grid.blocks_x;
-    tiling.grid.blocks_x += divide_up(items.count, tiling.grid.threads_y);
+    const TensorDesc& x = g.tensors[n];
+    const int64_t steps = tiling.along_seq ? divide_up(g.length, tiling.rows_per_thread) : g.length;
+    const int64_t groups =
+        max(1, tiling.along_seq ? x.heads : divide_up(x.heads, tiling.rows_per_thread));
+    WorkItems& work_items = tiling.work_items[n];
+    order_work_items(&work_items, x.batch, steps, groups, x.out_head < x.out_seq, bits);
+    work_items.first_block = tiling.grid.blocks_x;
+    tiling.grid.blocks_x += divide_up(work_items.count, tiling.grid.threads_y);
   }
   return tiling;
 }

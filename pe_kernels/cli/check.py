@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import pe_kernels as pe
-from pe_kernels import backends
+from pe_kernels import backends, libraries
 
 _WIDTH, _LENGTH = 64, 40
 _OFFSET = 2**24  # where a float32 angle is noise and a float64 one is still within 1e-8
@@ -42,14 +42,14 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
         total.index_add_(0, ids.flatten(), 2 * (x * mask).flatten(0, 1))
         yield "the gradient of embed", torch.autograd.grad(y, leaf, x.to(device))[0], total
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
         return torch.cat((pairs.real, pairs.imag), -1)
 
     rope = pe.Rotary(_WIDTH, layout="half")
-    yield "rotary", rope(x.to(device), offset=_OFFSET), turned(x.double())
+    yield "rotary", rope(x.to(device), offset=_OFFSET), rotated(x.double())
     own = x.to(device, copy=True)
-    yield "rotary in place", rope(own, offset=_OFFSET, out=own), turned(x.double())
+    yield "rotary in place", rope(own, offset=_OFFSET, out=own), rotated(x.double())
 
     grad = x.flip(1)[None]
     for across_heads in (False, True):
@@ -58,7 +58,7 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
         options: dict[str, Any] = {"across_heads": across_heads, "offset": _OFFSET, "seq_dim": 2}
         y = pe.norm_rotate(leaves[0], None, rope, leaves[1], **options)
         square = exact[0].square().mean((1, 3) if across_heads else 3, keepdim=True)
-        expected = turned(exact[0] * (square + 1e-6).rsqrt() * exact[1])
+        expected = rotated(exact[0] * (square + 1e-6).rsqrt() * exact[1])
         yield "norm_rotate", y, expected.detach()
         own = x[None].to(device, copy=True)
         pe.norm_rotate(own, None, rope, leaves[1].detach(), out=own, **options)
@@ -89,23 +89,20 @@ def check() -> bool:
         f"torch {torch.__version__}, Triton {triton}"
     )
     try:
-        backends.get("cpp")  # reads its settings
+        instruction_set = None if backends.missing("cpp") else libraries.instruction_set()
         backends.check_default()
     except (ValueError, RuntimeError) as error:
         print(f"FAILED: {error}")
         return False
-    from pe_kernels.backends import cpp
-
     passed = True
     for name in backends.NAMES:
-        backend = backends.get(name)
-        if problem := backend.missing():
+        if problem := backends.missing(name):
             print(f"{name:10} not available: {problem}")
             continue
-        device = torch.device(backend.device_type or "cpu")
+        device = torch.device(backends.DEVICE_TYPES.get(name, "cpu"))
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-        if isinstance(backend, cpp.Cpp):
-            where += f" ({backend.instruction_set()})"
+        if name == "cpp":
+            where += f" ({instruction_set})"
         try:
             fault = _fault(name, device)
         except Exception as error:  # the other backends are still worth checking

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from pe_kernels.core import angles
 
 
-def ladder(dim: int, base: float) -> list[float]:
+def inv_freq(dim: int, base: float) -> list[float]:
     """``base ** (-2 * i / dim)``, which the other schedules start from."""
-    return angles.ladder(base, (dim + 1) // 2, dim / 2)
+    return angles.inv_freq(base, (dim + 1) // 2, dim / 2)
 
 
 def linear(dim: int, base: float, factor: float) -> list[float]:
-    return [each / factor for each in ladder(dim, base)]
+    return [each / factor for each in inv_freq(dim, base)]
 
 
 def ntk(dim: int, base: float, alpha: float) -> list[float]:
     """Raises the base until the slowest pair is ``alpha`` times slower."""
     # A lone pair has frequency 1 under any base.
-    return ladder(dim, base * alpha ** (dim / (dim - 2)) if dim > 2 else base)
+    return inv_freq(dim, base * alpha ** (dim / (dim - 2)) if dim > 2 else base)
 
 
 def dynamic(dim: int, base: float, factor: float, trained: float, length: int) -> list[float]:
@@ -39,7 +39,7 @@ def yarn(
     # Checkpoints were trained with this bound, though there are only dim / 2 pairs.
     low, high = max(low, 0), min(high, dim - 1)
     span = (high - low) or 0.001
-    return [_slowed(each, factor, (i - low) / span) for i, each in enumerate(ladder(dim, base))]
+    return [_slowed(each, factor, (i - low) / span) for i, each in enumerate(inv_freq(dim, base))]
 
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:
@@ -47,7 +47,7 @@ def yarn_gain(factor: float, weight: float = 1.0) -> float:
 
 
 def longrope(dim: int, base: float, factors: Sequence[float]) -> list[float]:
-    return [each / factor for each, factor in zip(ladder(dim, base), factors, strict=True)]
+    return [each / factor for each, factor in zip(inv_freq(dim, base), factors, strict=True)]
 
 
 def longrope_gain(factor: float, trained: float) -> float:
@@ -62,7 +62,7 @@ def llama3(
     def share(turns: float) -> float:
         return (fast - turns) / (fast - slow) if fast > slow else float(turns < slow)
 
-    return [_slowed(each, factor, share(trained * each / math.tau)) for each in ladder(dim, base)]
+    return [_slowed(each, factor, share(trained * each / math.tau)) for each in inv_freq(dim, base)]
 
 
 def proportional(dim: int, base: float, factor: float, fraction: float) -> list[float]:

@@ -84,6 +84,6 @@ def _rotation(model: Settings, rope: Settings, seq_len: int | None) -> dict[str,
     arguments = {"dim": 2 * pairs, "gain": gain, "start": start, "axes": channels.axes(rope, pairs)}
     if model["model_type"] in families.CLOCKWISE:
         return arguments | {"frequencies": [-each for each in frequencies]}
-    if rope_type == "default" and dim % 2 == 0:  # Rotary computes the same ladder
+    if rope_type == "default" and dim % 2 == 0:  # Rotary computes the same frequencies
         return arguments | {"base": base}
     return arguments | {"frequencies": frequencies}

@@ -58,7 +58,7 @@ def _length(seq_len: int | None, rope_type: str) -> int:
 
 
 def _default(rope: Settings, dim: int, base: float, seq_len: int | None) -> Schedule:
-    return frequencies.ladder(dim, base), 1.0
+    return frequencies.inv_freq(dim, base), 1.0
 
 
 def _linear(rope: Settings, dim: int, base: float, seq_len: int | None) -> Schedule:

@@ -1,7 +1,7 @@
 """Frequencies as 64-bit fractions of a turn.
 
-``position * step``, wrapping at 64 bits, is the angle already reduced to one turn. No backend
-ever forms a large floating-point angle.
+``position * phase_increment``, wrapping at 64 bits, is the angle already reduced to one turn. No
+backend ever forms a large floating-point angle.
 """
 
 import functools
@@ -26,7 +26,7 @@ def _turns_per_radian() -> int:
     return (one << _BITS) // tau
 
 
-def ladder(base: float, count: int, span: float) -> list[float]:
+def inv_freq(base: float, count: int, span: float) -> list[float]:
     """``count`` frequencies from 1 down, that fall by a factor of ``base`` over ``span``."""
     return [base ** (-i / span) for i in range(count)]
 
@@ -37,7 +37,7 @@ def signed(value: int, bits: int) -> int:
     return (value + half) % (2 * half) - half
 
 
-def step(frequency: float) -> int:
+def phase_increment(frequency: float) -> int:
     """``frac(frequency / (2 pi)) * 2**64``, rounded, as an int64."""
     numerator, denominator = frequency.as_integer_ratio()
     halves = numerator * _turns_per_radian() // denominator >> (_BITS - 65)

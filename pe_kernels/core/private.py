@@ -1,25 +1,25 @@
-"""Every private name of torch that the package uses, each probed at import.
+"""Every private name of torch that the package uses. None has a public equal.
 
-Any of them may vanish in a release of torch. Each has a public substitute, or else its loss closes
-the short route, and calls go through the registered op. ``missing`` lists those not found.
+Any of them may vanish in a release of torch, so each has a stand-in that is slower and still right.
+``missing`` lists those that were not found.
 """
 
-import ctypes
+import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
+from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 probed: list[str] = []
 missing: list[str] = []
 
 
-def _find(path: str) -> Any:
+def _find(path: str) -> object:
     probed.append(path)
     try:
         return operator.attrgetter(path)(torch)
@@ -28,51 +28,32 @@ def _find(path: str) -> Any:
         return None
 
 
-_dispatch_modes = _find("_C._len_torch_dispatch_stack")
-_function_modes = _find("_C._is_torch_function_mode_enabled")
-_transforms = _find("_C._are_functorch_transforms_active")
-_tracing = _find("_C._is_tracing")
-_has_dual_level = _find("autograd.forward_ad._current_level") is not None
-_find("autograd.profiler._is_profiler_enabled")
-dispatch_keys = _find("_C._dispatch_keys")
-key_bits = _find("_C.DispatchKeySet.raw_repr")
-# Keys that say where a tensor lives or how it is tracked, but not how its memory is to be read.
-_plain_keys = [
-    _find(f"_C.DispatchKey.{name}")
-    for name in (
-        *("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView"),
-        *("CUDA", "AutogradCUDA", "AutocastCUDA"),
-    )
-]
-_SHORT_ROUTE = not missing
-
-ODD_KEYS = 2**64 - 1  # the bits of all other keys
-for _key in _plain_keys if _SHORT_ROUTE else ():
-    ODD_KEYS &= ~key_bits(torch.DispatchKeySet(_key))
+def _question(path: str) -> Callable[[], bool]:
+    """A function of torch that asks whether something is there. If it is gone, the thing may be."""
+    found = _find(path)
+    return found if callable(found) else lambda: True
 
 
-def needs_dispatcher() -> bool:
-    """Whether anything watches or transforms this thread's ops, or might."""
-    return (
-        not _SHORT_ROUTE
-        or _dispatch_modes()
-        or _function_modes()
-        or _transforms()
-        or _tracing()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-    )
+has_dispatch_mode = _question("_C._len_torch_dispatch_stack")
+has_transform = _question("_C._are_functorch_transforms_active")
+has_global_hooks = _question("nn.modules.module._has_any_global_hook")
 
+# Negative outside forward-mode AD.
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
+_find("autograd.forward_ad._current_level")
 
-def may_have_tangent(tensors: Iterable[Tensor]) -> bool:
-    if _has_dual_level:
-        return bool(forward_ad._current_level >= 0)
-    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+# The mode that frees a traced graph of mutation. Without it, compiled graphs keep the Python ops.
+FUNCTIONAL_MODE = _find("_subclasses.functional_tensor.FunctionalTensorMode")
+
+# The dispatch keys of any torch.func transform, and of autograd's is_grads_batched.
+TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 
 
 def may_be_transformed(x: Tensor) -> bool:
     """Whether ``torch.func`` may hide the values of ``x``."""
-    return bool(_transforms() if _transforms else torch.func.debug_unwrap(x) is not x)
+    if "_C._are_functorch_transforms_active" in missing:
+        return torch.func.debug_unwrap(x) is not x
+    return has_transform()
 
 
 def is_free_to_read(x: Tensor) -> bool:
@@ -82,34 +63,9 @@ def is_free_to_read(x: Tensor) -> bool:
     return type(x) is Tensor and x.is_cpu
 
 
-def _exclude_autograd() -> Any:
-    keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
-    for key in (torch.DispatchKey.AutogradOther, torch.DispatchKey.AutogradNestedTensor):
-        keys = keys.add(key)
-    return torch.ExcludeDispatchKeyGuard(keys)  # type: ignore[attr-defined]
-
-
-below_autograd: Callable[[], Any] = _find("_C._AutoDispatchBelowAutograd") or _exclude_autograd
-_global_hooks = _find("nn.modules.module._has_any_global_hook")
-is_view: Callable[[Tensor], bool] = _find("Tensor._is_view") or (lambda x: True)
-
-# Where a tensor's data is, for reading. Torch 2.11 has only the way that copies a lazy clone.
-address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-
-# What Inductor's code allocates with, from a shape, strides and a dtype. It takes half the time.
-empty_on_cpu: Callable[..., Tensor] | None = _find("_C._dynamo.guards._empty_strided_cpu")
-
-# Builds of torch without CUDA lack these two.
-current_gpu: Callable[[], int] = _find("_C._cuda_getDevice") or torch.cuda.current_device
-current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
-    lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-
-# The dispatch keys of any torch.func transform, and of autograd's is_grads_batched.
-TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
-
-
-def register_for_transforms(library: torch.library.Library, name: str, kernel: Any) -> None:
+def register_for_transforms(
+    library: torch.library.Library, name: str, kernel: Callable[..., object]
+) -> None:
     for key in TRANSFORM_KEYS:
         try:
             library.impl(name, kernel, key)
@@ -123,22 +79,23 @@ def constant(function: Function) -> Function:
     return function
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether it has any for its calls, or might."""
+def is_untouched(module: torch.nn.Module, forwards: tuple[Callable[..., object], ...]) -> bool:
+    """Whether calling it would run one of ``forwards``, and nothing else."""
     try:
-        return bool(
-            module._forward_pre_hooks
+        if (
+            type(module).forward not in forwards
+            or module._forward_pre_hooks
             or module._forward_hooks
             or module._backward_pre_hooks
             or module._backward_hooks
-        )
-    except AttributeError:
+        ):
+            return False
+    except AttributeError:  # torch keeps hooks elsewhere
+        return False
+    if "forward" not in module.__dict__:
         return True
-
-
-def has_global_hooks() -> bool:
-    """Whether the calls of all modules have any, or might."""
-    return _global_hooks is None or bool(_global_hooks())
+    # accelerate replaces the instance's forward, and leaves the bound original when it is done.
+    return getattr(module.forward, "__func__", None) in forwards
 
 
 JIT_MODULE = "torch._jit_internal"
@@ -170,14 +127,9 @@ def is_cut_in_mesh_order(x: Tensor) -> bool:
     return all(list(each.mesh_dims) == sorted(each.mesh_dims) for each in order)
 
 
-def mark_cacheable(function: Callable[..., Any], version: str) -> None:
+def mark_cacheable(function: Callable[..., object]) -> None:
     """Lets compiled graphs that hold an ``allow_in_graph`` function be cached."""
     from torch._inductor import config
 
     marked = getattr(config, "unsafe_marked_cacheable_functions", {})
-    marked[f"{function.__module__}.{function.__name__}"] = version
-
-
-def libtorch() -> ctypes.CDLL:
-    """A handle through which LibTorch's stable C functions are found."""
-    return ctypes.CDLL(torch._C.__file__)
+    marked[f"{function.__module__}.{function.__name__}"] = ""

@@ -1,25 +1,31 @@
 """What an encoding is, as data.
 
-A ``Spec`` holds no tensor and is written as a JSON string. That string is all that an encoding
-stores and all that a traced graph holds, so casts, meta devices and checkpoints cannot damage it.
-Saved programs and pickles contain it: a field may be added with a default, and never changed.
+A ``Spec`` holds no tensor and is written as a short string. That string is all that an encoding
+stores and all that a traced graph holds, so casts, meta devices and checkpoints cannot damage it:
+
+    rotary start=-64 dim=64 layout=half base=500000.0
+
+It is the kind, and then each field that differs from its default. ``dim`` opens a block. It has no
+quote or backslash, because Inductor pastes it into C++. ``csrc/torch/spec.cpp`` reads it too. Saved
+programs and pickles contain it: a field may be added with a default, and never changed.
 """
 
 import dataclasses
 import functools
-import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pe_kernels.core import angles, checks, private, symbols
-from pe_kernels.core.interface import MAX_AXES, MAX_RUNS, Kind, Pairing, Run
 
+MAX_AXES = 16
+MAX_BLOCKS = 16
 MAX_WIDTH = 65536
 LAYOUTS = ("interleaved", "half")
-KINDS = tuple(kind.name.lower() for kind in Kind)
+KINDS = ("none", "sinusoidal", "rotary", "learned", "normalized")
 
 
-class Wave(NamedTuple):
+class Sine(NamedTuple):
     """``gain * sin(frequency * position[axis] + quarter * pi / 2)``."""
 
     frequency: float
@@ -28,14 +34,23 @@ class Wave(NamedTuple):
     gain: float
 
 
-class Waves(NamedTuple):
-    """All of an encoding's waves, as backends compute with them."""
+class FrequencyTable(NamedTuple):
+    """All of an encoding's sines, as backends compute with them."""
 
-    steps: list[int]  # in 2 ** -64 turns a position
-    phases: list[int]  # in 2 ** -64 turns
+    increments: list[int]  # of the phase from one position to the next, in 2 ** -64 turns
+    phases: list[int]  # at position 0, in 2 ** -64 turns
     rates: list[float]  # in radians, for a position's fraction
     gains: list[float]
     axes: list[int]
+
+
+class Segment(NamedTuple):
+    """Adjacent channels that a rotation pairs in one way, or copies."""
+
+    layout: str  # one of LAYOUTS, or "copy"
+    channel: int
+    width: int
+    first_freq: int  # the index of its first pair in the frequency table
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,7 @@ class Block:
                     f"for dim {self.dim}, got {len(given)}"
                 )
             put("frequencies", tuple(checks.finite("frequencies", each) for each in given))
-        count = len(self.ladder)
+        count = len(self.inv_freq)
         if self.axes is not None:
             given = checks.sequence("axes", self.axes)
             if len(given) != count:
@@ -77,7 +92,7 @@ class Block:
             put("axes", tuple(checks.integer("axes", each, 0, MAX_AXES - 1) for each in given))
 
     @functools.cached_property
-    def ladder(self) -> tuple[float, ...]:
+    def inv_freq(self) -> tuple[float, ...]:
         """Radians per position, one per pair."""
         if self.frequencies is not None:
             return self.frequencies
@@ -87,24 +102,24 @@ class Block:
             if span <= 0:
                 raise ValueError(f"shift must be below dim // 2 = {count}, got {self.shift}")
         try:
-            return tuple(angles.ladder(self.base, count, span))
+            return tuple(angles.inv_freq(self.base, count, span))
         except OverflowError:
             raise ValueError(f"base must give finite frequencies, got {self.base}") from None
 
-    def pairs(self) -> list[Wave]:
-        axes = self.axes or (0,) * len(self.ladder)
-        return [Wave(w, axis, 0, self.gain) for w, axis in zip(self.ladder, axes, strict=True)]
+    def pairs(self) -> list[Sine]:
+        axes = self.axes or (0,) * len(self.inv_freq)
+        return [Sine(w, axis, 0, self.gain) for w, axis in zip(self.inv_freq, axes, strict=True)]
 
-    def channels(self) -> list[Wave]:
+    def channels(self) -> list[Sine]:
         sines = self.pairs()
-        cosines = [wave._replace(quarter=1) for wave in sines[: self.dim // 2]]
+        cosines = [sine._replace(quarter=1) for sine in sines[: self.dim // 2]]
         first, second = (cosines, sines) if self.cos_first else (sines, cosines)
         if self.layout == "half":
-            waves = first + second
+            row = first + second
         else:
-            waves = [wave for pair in zip(first, second, strict=False) for wave in pair]
-            waves += sines[len(cosines) :]
-        return waves + [Wave(0.0, 0, 0, 0.0)] * (self.dim - len(waves))
+            row = [sine for pair in zip(first, second, strict=False) for sine in pair]
+            row += sines[len(cosines) :]
+        return row + [Sine(0.0, 0, 0, 0.0)] * (self.dim - len(row))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +134,7 @@ class Spec:
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, KINDS)
         periodic = int(self.kind in ("sinusoidal", "rotary"))
-        checks.integer("the number of encodings", len(self.blocks), periodic, periodic * MAX_RUNS)
+        checks.integer("the number of encodings", len(self.blocks), periodic, periodic * MAX_BLOCKS)
         checks.integer("dim", self.dim, 0, MAX_WIDTH)
         if self.kind == "rotary" and any(block.dim % 2 for block in self.blocks):
             dims = ", ".join(str(block.dim) for block in self.blocks)
@@ -147,35 +162,35 @@ class Spec:
         return max(named) + 1 if named else None
 
     @functools.cached_property
-    def ladder(self) -> tuple[float, ...]:
-        return tuple(each for block in self.blocks for each in block.ladder)
+    def inv_freq(self) -> tuple[float, ...]:
+        return tuple(each for block in self.blocks for each in block.inv_freq)
 
-    def waves(self) -> Waves:
-        """One per pair for a rotation, one per channel for a sinusoid."""
+    def frequency_table(self) -> FrequencyTable:
+        """An entry for each pair of a rotation, or for each channel of a sinusoid."""
         expand = Block.pairs if self.kind == "rotary" else Block.channels
-        waves = [wave for block in self.blocks for wave in expand(block)]
-        return Waves(
-            steps=[angles.step(wave.frequency) for wave in waves],
-            phases=[wave.quarter << 62 for wave in waves],
-            rates=[angles.fraction_rate(wave.frequency) for wave in waves],
-            gains=[wave.gain for wave in waves],
-            axes=[wave.axis for wave in waves],
+        sines = [sine for block in self.blocks for sine in expand(block)]
+        return FrequencyTable(
+            increments=[angles.phase_increment(sine.frequency) for sine in sines],
+            phases=[sine.quarter << 62 for sine in sines],
+            rates=[angles.fraction_rate(sine.frequency) for sine in sines],
+            gains=[sine.gain for sine in sines],
+            axes=[sine.axis for sine in sines],
         )
 
-    def runs(self, width: int) -> list[Run]:
+    def segments(self, width: int) -> list[Segment]:
         """How a rotation covers a row of ``width`` channels, in order."""
         start = self.start or 0
         channel = start + width if start < 0 else start
-        runs, slot = [Run(Pairing.COPY, 0, channel, 0)], 0
+        segments, freq = [Segment("copy", 0, channel, 0)], 0
         for block in self.blocks:
-            pairing = Pairing[block.layout.upper()]
-            if pairing == runs[-1].pairing == Pairing.INTERLEAVED:
-                runs[-1] = runs[-1]._replace(width=runs[-1].width + block.dim)
+            last = segments[-1]
+            if block.layout == last.layout == "interleaved":
+                segments[-1] = last._replace(width=last.width + block.dim)
             else:
-                runs.append(Run(pairing, channel, block.dim, slot))
-            channel, slot = channel + block.dim, slot + block.dim // 2
-        runs.append(Run(Pairing.COPY, channel, width - channel, 0))
-        return [run for run in runs if run.width > 0]
+                segments.append(Segment(block.layout, channel, block.dim, freq))
+            channel, freq = channel + block.dim, freq + block.dim // 2
+        segments.append(Segment("copy", channel, width - channel, 0))
+        return [segment for segment in segments if segment.width > 0]
 
     def check_width(self, name: str, width: int) -> None:
         """Whether it fits rows of ``width`` channels."""
@@ -194,38 +209,61 @@ class Spec:
                 )
 
     def text(self) -> str:
-        return json.dumps(self, default=changed_fields, separators=(",", ":"))
+        words = [self.kind]
+        records: list[Spec | Block] = [self, *self.blocks]
+        for record in records:
+            for name, value in changed_fields(record).items():
+                if name not in ("kind", "blocks"):
+                    written = ",".join(map(str, value)) if isinstance(value, tuple) else value
+                    words.append(f"{name}={written}")
+        return " ".join(words)
 
 
-def changed_fields(record: Any) -> dict[str, Any]:
-    """The fields of a ``Block`` or ``Spec`` that differ from their defaults."""
+def changed_fields(record: Block | Spec) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
     fields = dataclasses.fields(record)
     return {f.name: value for f in fields if (value := getattr(record, f.name)) != f.default}
+
+
+# For the fields that are not floats.
+_READERS: dict[str, Callable[[str], object]] = {
+    "start": int,
+    "dim": int,
+    "layout": str,
+    "cos_first": {"False": False, "True": True}.get,
+    "frequencies": lambda text: [float(each) for each in text.split(",") if text],
+    "axes": lambda text: [int(each) for each in text.split(",") if text],
+}
 
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Spec:
     """The ``Spec`` that ``Spec.text`` wrote."""
+    kind, *words = text.split(" ")
+    records: list[dict[str, Any]] = [{}]
     try:
-        fields = dict(json.loads(text))
-        blocks = tuple(Block(**block) for block in fields.pop("blocks", ()))
-        return Spec(blocks=blocks, **fields)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(
-            f"encoding must describe an encoding, got {text[:200]!r}: {error}"
-        ) from None
+        for word in words:
+            name, value = word.split("=")
+            if name == "dim":
+                records.append({})
+            records[-1][name] = _READERS.get(name, float)(value)
+        return Spec(kind, tuple(Block(**block) for block in records[1:]), **records[0])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"spec must describe an encoding, got {text[:200]!r}: {error}") from None
 
 
-# Dynamo cannot trace JSON, so what a compiled function needs of a text is folded into a constant.
+# Dynamo cannot trace all this, so what a compiled function needs of a spec is a constant to it.
 
 
-def describe(kind: str, block: tuple[Any, ...] = (), start: Any = None, length: Any = None) -> str:
+def describe(
+    kind: str, block: Sequence[object] = (), start: int | None = None, length: float | None = None
+) -> str:
     """The text of a ``Spec`` with at most one block, which is given as its fields."""
     return _text(kind, *(symbols.constant(each) for each in (block, start, length)))
 
 
 @private.constant
-def _text(kind: str, block: tuple[Any, ...], start: Any, length: Any) -> str:
+def _text(kind: str, block: tuple[Any, ...], start: int | None, length: float | None) -> str:
     return Spec(kind, (Block(*block),) if block else (), start, length).text()
 
 
@@ -245,6 +283,11 @@ def without_gain(text: str) -> str:
 def as_cos_sin(text: str) -> str:
     """The sinusoid that holds the cosine and then the sine of each pair of a rotation."""
     return _changed(text, "sinusoidal", None, layout="interleaved", cos_first=True)
+
+
+def without_start(text: str) -> str:
+    """The rotation of just those channels that a partial one rotates."""
+    return _changed(text, "rotary", None)
 
 
 @functools.lru_cache(maxsize=256)

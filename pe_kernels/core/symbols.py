@@ -4,7 +4,9 @@ Dynamo shows a symbol as a plain int, float or bool. Torch's helpers are importe
 bring sympy with them.
 """
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,15 @@ from torch.compiler import is_dynamo_compiling
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 in_jit_trace: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def reading_sizes() -> Iterator[None]:
+    """``jit.trace`` warns of every size that is read. For code that reads only to check, or reads
+    only the channels."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        yield
 
 
 def holds(condition: Any) -> bool:

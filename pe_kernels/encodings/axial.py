@@ -3,22 +3,21 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pe_kernels import leaves
-from pe_kernels.core import checks, private, symbols
-from pe_kernels.core.interface import MAX_RUNS
-from pe_kernels.core.modules import Argument
-from pe_kernels.core.spec import Spec, changed_fields, field, parse
-from pe_kernels.encodings.base import Turning
+from pe_kernels.core import checks, modules, private, symbols
+from pe_kernels.core.spec import MAX_BLOCKS, Spec, changed_fields, field, parse
+from pe_kernels.encodings import functional
+from pe_kernels.encodings.base import Rotating
 from pe_kernels.encodings.rotary import Rotary
 from pe_kernels.encodings.sinusoidal import Sinusoidal
+from pe_kernels.ops.rope import op as rope_op
+from pe_kernels.ops.rope import out as rope_out_op
 
 
-class Axial(Turning):
+class Axial(Rotating):
     """Lays encodings side by side along the channels, for images and video.
 
     Positions are required, and end in a dim with one entry per axis.
@@ -34,8 +33,8 @@ class Axial(Turning):
         tensor([0.0000, 1.0000, 0.8415, 0.5403])
     """
 
-    encodings = Argument(lambda axial: _parts(axial._spec))
-    axes = Argument(lambda axial: _axes(axial._text))
+    encodings = modules.read_only("encodings", lambda axial: _parts(parse(axial._spec)))
+    axes = modules.read_only("axes", lambda axial: _axes(axial._spec))
 
     def __init__(
         self,
@@ -46,7 +45,7 @@ class Axial(Turning):
         super().__init__()
         if not encodings:
             raise ValueError("encodings must hold at least one encoding, got none")
-        checks.integer("the number of encodings", len(encodings), 1, MAX_RUNS)
+        checks.integer("the number of encodings", len(encodings), 1, MAX_BLOCKS)
         self._rotates = isinstance(encodings[0], Rotary)
         if not all(isinstance(each, Rotary if self._rotates else Sinusoidal) for each in encodings):
             names = ", ".join(type(each).__name__ for each in encodings)
@@ -57,7 +56,7 @@ class Axial(Turning):
                 f"axes must have {len(encodings)} entries, one per encoding, got {len(axes)}"
             )
         for each in encodings:
-            if any(field(each._text, name) is not None for name in ("start", "num_axes")):
+            if any(field(each._spec, name) is not None for name in ("start", "num_axes")):
                 raise ValueError(f"encodings must have neither start nor axes, got {each}")
             if each._pe_seq_dim is not None:
                 raise ValueError(
@@ -69,7 +68,7 @@ class Axial(Turning):
                     "and will not run its own forward or its hooks",
                     stacklevel=2,
                 )
-        self._text = _joined(tuple(each._text for each in encodings), symbols.constant(tuple(axes)))
+        self._spec = _joined(tuple(each._spec for each in encodings), symbols.constant(tuple(axes)))
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def forward(
@@ -91,10 +90,10 @@ class Axial(Turning):
             if checks.probability("dropout", dropout):
                 raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
             if self._pe_seq_dim is not None:
-                seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
+                seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
             if out is None:
-                return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
-            return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)
+                return rope_op.rope(x, k, self._spec, positions, offset, seq_dim)
+            return rope_out_op.rope_out(x, k, self._spec, positions, offset, seq_dim, out)
         if k is not None or out is not None:
             self._require_rotation("out" if k is None else "k")
         return self._add_to(x, positions, offset, seq_dim, 1.0 if scale is None else scale, dropout)
@@ -105,15 +104,15 @@ class Axial(Turning):
         """The encoding alone, ``(*positions.shape[:-1], dim)``."""
         if self._rotates:
             raise TypeError("table is for an Axial of Sinusoidal, got one of Rotary")
-        return leaves.table(positions, self._text, dtype)
+        return functional.table(positions, self._spec, dtype)
 
 
 @private.constant
-def _joined(texts: tuple[str, ...], axes: tuple[Any, ...]) -> str:
+def _joined(texts: tuple[str, ...], axes: tuple[int, ...]) -> str:
     blocks = []
     for text, axis in zip(texts, axes, strict=True):
         (block,) = parse(text).blocks
-        blocks.append(dataclasses.replace(block, axes=(axis,) * len(block.ladder)))
+        blocks.append(dataclasses.replace(block, axes=(axis,) * len(block.inv_freq)))
     return Spec(parse(texts[0]).kind, tuple(blocks)).text()
 
 

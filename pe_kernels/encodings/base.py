@@ -1,64 +1,61 @@
 """What the encodings share."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pe_kernels import leaves
-from pe_kernels.core import modules
-from pe_kernels.core.modules import Argument
-from pe_kernels.core.spec import Spec, changed_fields, field, parse
-from pe_kernels.encodings import checkpoints
+from pe_kernels.core import modules, private
+from pe_kernels.core.spec import changed_fields, field, parse
+from pe_kernels.encodings import checkpoints, functional
+from pe_kernels.ops.add import op as add_op
 
 
-def argument(name: str) -> Argument[Any]:
-    """One that the text holds as it was given."""
-    return Argument(lambda encoding: field(encoding._text, name))
+def argument(name: str) -> Any:
+    """A property for one that the spec holds as it was given."""
+    return modules.read_only(name, lambda encoding: field(encoding._spec, name))
 
 
-def ladder_argument(name: str) -> Argument[float | None]:
-    """One that given frequencies replace."""
-    return Argument(
-        lambda encoding: (
-            field(encoding._text, name) if field(encoding._text, "frequencies") is None else None
-        )
-    )
+def frequency_argument(name: str) -> Any:
+    """A property for one that given frequencies replace."""
+
+    def read(encoding: Encoding) -> object:
+        return field(encoding._spec, name) if field(encoding._spec, "frequencies") is None else None
+
+    return modules.read_only(name, read)
 
 
 class Encoding(modules.Module):
     """An encoding keeps its conventions as one string, and so never changes."""
 
-    _text: str
+    _spec: str
     _rotates = False
     _pe_seq_dim: int | None = None  # for older pickles
-    _forwards: tuple[Any, ...] = ()  # those that do what the text says
+    _forwards: tuple[Callable[..., object], ...] = ()  # those that do what the spec says
 
-    seq_dim = Argument[int | None](lambda encoding: encoding._pe_seq_dim)
-
-    @property
-    def _spec(self) -> Spec:
-        return parse(self._text)
+    seq_dim = modules.read_only("seq_dim", lambda encoding: encoding._pe_seq_dim)
 
     def _is_fusable(self) -> bool:
-        """Whether the text stands for calling it: a subclass or a hook may do more.
+        """Whether the spec stands for calling it: a subclass or a hook may do more.
 
         One whose own ``forward`` hands it to us is being called already.
         """
-        return modules.is_untouched(self, self._forwards) or modules.is_running(self)
+        return private.is_untouched(self, self._forwards) or modules.is_running(self)
 
     def _learned_rows(self) -> Tensor | None:
         return None
 
     def _add_to(
-        self, x: Any, positions: Any, offset: Any, seq_dim: Any, scale: Any, dropout: Any
-    ) -> Tensor:
+        self, x: Tensor, positions: Tensor | None, offset: int | Tensor, seq_dim: int | None,
+        scale: float, dropout: float,
+    ) -> Tensor:  # fmt: skip
         if self._pe_seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
+            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
         rows = self._learned_rows()
-        return leaves.add(
-            x, self._text, rows, positions, offset, seq_dim, scale, dropout, self.training
+        return add_op.add(
+            x, self._spec, rows, positions, offset, seq_dim, scale, dropout, self.training
         )
 
     def _described_seq_dim(self) -> str:
@@ -84,7 +81,7 @@ class Fixed(Encoding):
         for name in checkpoints.KEYS:
             if (key := prefix + name) not in unexpected_keys:
                 continue
-            if reason := checkpoints.mismatch(name, state_dict[key], self._text):
+            if reason := checkpoints.mismatch(name, state_dict[key], self._spec):
                 message = f"{key} in the checkpoint is not this {type(self).__name__}: {reason}"
                 warnings.warn(message, stacklevel=2)
             else:
@@ -127,15 +124,15 @@ class Periodic(Fixed):
     @property
     def dim(self) -> int:
         """The number of channels that it covers."""
-        return field(self._text, "dim")  # type: ignore[no-any-return]
+        return field(self._spec, "dim")  # type: ignore[no-any-return]
 
     @property
     def frequencies(self) -> Tensor:
         """Radians per position, one per pair, as a new float64 tensor on the CPU."""
-        return torch.tensor(field(self._text, "ladder"), dtype=torch.float64, device="cpu")
+        return torch.tensor(field(self._spec, "inv_freq"), dtype=torch.float64, device="cpu")
 
     def extra_repr(self) -> str:
-        spec = self._spec
+        spec = parse(self._spec)
         described = [changed_fields(block) for block in spec.blocks]
         if spec.start is not None:
             described[0]["start"] = spec.start
@@ -150,7 +147,7 @@ class Periodic(Fixed):
         )
 
 
-class Turning(Periodic):
+class Rotating(Periodic):
     """What ``Rotary`` and an ``Axial`` of them offer a decoder."""
 
     def move(
@@ -162,7 +159,7 @@ class Turning(Periodic):
         seq_dim: int | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Move keys that are already turned to other positions. The gain is not applied again.
+        """Move keys that are already rotated to other positions. The gain is not applied again.
 
         Each move rounds once more, so move rarely and in large steps.
 
@@ -175,8 +172,8 @@ class Turning(Periodic):
         """
         self._require_rotation("move")
         if self._pe_seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
-        return leaves.move(x, self._text, positions, offset, seq_dim, out)  # type: ignore[no-any-return]
+            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
+        return functional.move(x, self._spec, positions, offset, seq_dim, out)
 
     def cos_sin(
         self, positions: Tensor, *, dtype: torch.dtype = torch.float32
@@ -186,7 +183,7 @@ class Turning(Periodic):
         Both are contiguous and ``(*positions.shape, dim // 2)``, without any dim of axes.
         """
         self._require_rotation("cos_sin")
-        return leaves.cos_sin(positions, self._text, dtype)
+        return functional.cos_sin(positions, self._spec, dtype)
 
     def _require_rotation(self, name: str) -> None:
         if not self._rotates:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pe_kernels import leaves
 from pe_kernels.backends import use_backend
 from pe_kernels.core import modules
 from pe_kernels.core.spec import parse
+from pe_kernels.ops.add.op import add
 
 KEYS = ("pe", "inv_freq", "freqs")
 
@@ -26,10 +26,10 @@ def mismatch(key: str, stored: object, text: str) -> str | None:
 
 
 def _of_frequencies(stored: Tensor, text: str) -> str | None:
-    ladders = [block.ladder for block in parse(text).blocks]
-    if len(set(ladders)) == 1 and stored.numel() == len(ladders[0]):
-        ladders = ladders[:1]  # one ladder serves every axis
-    own = torch.tensor([each for ladder in ladders for each in ladder], dtype=torch.float64)
+    blocks = [block.inv_freq for block in parse(text).blocks]
+    if len(set(blocks)) == 1 and stored.numel() == len(blocks[0]):
+        blocks = blocks[:1]  # one list serves every axis
+    own = torch.tensor([each for block in blocks for each in block], dtype=torch.float64)
     if stored.numel() != len(own) or stored.squeeze().dim() > 1:
         return f"it has shape {tuple(stored.shape)}, and the encoding has {len(own)} frequencies"
     values = stored.flatten().double()
@@ -53,16 +53,16 @@ def _of_table(stored: Tensor, text: str) -> str | None:
             f"it has shape {tuple(stored.shape)}, "
             f"and not (L, {width}), (1, L, {width}) or (L, 1, {width})"
         )
-    waves = [wave for block in spec.blocks for wave in block.channels()]
-    slopes = [wave.frequency for wave in waves] or [1 / (spec.length or 1)]
-    gain = abs(spec.blocks[0].gain) if waves else 1.0
+    sines = [sine for block in spec.blocks for sine in block.channels()]
+    slopes = [sine.frequency for sine in sines] or [1 / (spec.length or 1)]
+    gain = abs(spec.blocks[0].gain) if sines else 1.0
     # The usual recipe's error grows with the position, by that of its float32 frequency.
     growth = gain * _frequency_error(torch.tensor(slopes, dtype=torch.float64))
     info, first = _narrowest(stored), 0
     for chunk in rows.split(max(1, _CHUNK // rows.shape[1])):
         values = chunk.double()
         with use_backend("reference"):  # the caller's may serve only a GPU
-            own = leaves.add(torch.zeros_like(values), text, None, None, first, 0, 1.0, 0.0, False)
+            own = add(torch.zeros_like(values), text, None, None, first, 0, 1.0, 0.0, False)
         positions = torch.arange(first, first + len(chunk))[:, None]
         wrong = ~_agree(values, own, positions * growth + 4 * _ROUNDING * gain, info)
         if wrong.any():

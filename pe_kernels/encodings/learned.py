@@ -21,7 +21,7 @@ class Learned(Additive, nn.Embedding):
         True
     """
 
-    _text = LEARNED
+    _spec = LEARNED
     _pe_unused = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
 
     def __init__(

@@ -19,8 +19,8 @@ class Normalized(Additive, Fixed):
 
     def __init__(self, length: float, *, seq_dim: int | None = None) -> None:
         super().__init__()
-        self._text = describe("normalized", length=length)
+        self._spec = describe("normalized", length=length)
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     def extra_repr(self) -> str:
-        return f"length={self._spec.length:g}{self._described_seq_dim()}"
+        return f"length={self.length:g}{self._described_seq_dim()}"

@@ -5,24 +5,26 @@ from typing import overload
 
 from torch import Tensor
 
-from pe_kernels import leaves
 from pe_kernels.configs.rotation import rotary_arguments
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings.base import Turning, argument, ladder_argument
+from pe_kernels.encodings import functional
+from pe_kernels.encodings.base import Rotating, argument, frequency_argument
+from pe_kernels.ops.rope import op as rope_op
+from pe_kernels.ops.rope import out as rope_out_op
 
 
-class Rotary(Turning):
+class Rotary(Rotating):
     """Rotates each pair of channels by its frequency times the position (RoPE).
 
     Args:
-        dim: Channels that turn. Even.
+        dim: Channels that rotate. Even.
         layout: ``"half"`` pairs ``(i, i + dim / 2)``, ``"interleaved"`` pairs ``(2i, 2i + 1)``.
             It has no default, because the wrong one fails silently.
         base: Frequency ``i`` is ``base ** (-2 * i / dim)``.
         frequencies: Radians per position, one per pair. Replaces ``base``.
-        gain: Multiplies the channels that turn.
-        start: Turns ``dim`` channels from here and copies the rest. Negative counts from the end.
+        gain: Multiplies the channels that rotate.
+        start: Rotates ``dim`` channels from here and copies the rest. Negative counts from the end.
         axes: The axis that each pair reads (M-RoPE). Positions then end in a dim of axes.
         seq_dim: The sequence dim, for calls that give none.
 
@@ -34,7 +36,7 @@ class Rotary(Turning):
 
     _rotates = True
 
-    base = ladder_argument("base")
+    base = frequency_argument("base")
     layout = argument("layout")
     gain = argument("gain")
     start = argument("start")
@@ -54,7 +56,7 @@ class Rotary(Turning):
     ) -> None:
         super().__init__()
         block = (dim, layout, base, None, frequencies, gain, False, axes)
-        self._text = describe("rotary", block, start)
+        self._spec = describe("rotary", block, start)
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
@@ -137,13 +139,13 @@ class Rotary(Turning):
             offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
             seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
                 four or more dims.
-            out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to turn
+            out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to rotate
                 it in place, or overlaps no other argument. The call must need no gradient.
         """
         if self._pe_seq_dim is not None:
-            seq_dim = leaves.or_own(seq_dim, self._pe_seq_dim)
+            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
         if out is None:
-            return leaves.rotate(x, k, self._text, positions, offset, seq_dim)
-        return leaves.rotate_out(x, k, self._text, positions, offset, seq_dim, out)
+            return rope_op.rope(x, k, self._spec, positions, offset, seq_dim)
+        return rope_out_op.rope_out(x, k, self._spec, positions, offset, seq_dim, out)
 
     _forwards = (forward,)

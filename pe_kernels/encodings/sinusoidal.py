@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pe_kernels import leaves
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings.base import Additive, Periodic, argument, ladder_argument
+from pe_kernels.encodings import functional
+from pe_kernels.encodings.base import Additive, Periodic, argument, frequency_argument
 
 
 class Sinusoidal(Additive, Periodic):
@@ -31,8 +31,8 @@ class Sinusoidal(Additive, Periodic):
                 [2.8415, 2.5403]])
     """
 
-    base = ladder_argument("base")
-    shift = ladder_argument("shift")
+    base = frequency_argument("base")
+    shift = frequency_argument("shift")
     layout = argument("layout")
     cos_first = argument("cos_first")
     gain = argument("gain")
@@ -50,7 +50,7 @@ class Sinusoidal(Additive, Periodic):
         seq_dim: int | None = None,
     ) -> None:
         super().__init__()
-        self._text = describe(
+        self._spec = describe(
             "sinusoidal", (dim, layout, base, shift, frequencies, gain, cos_first)
         )
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
@@ -62,4 +62,4 @@ class Sinusoidal(Additive, Periodic):
             >>> Sinusoidal(2).table(torch.tensor(0.5))
             tensor([0.4794, 0.8776])
         """
-        return leaves.table(positions, self._text, dtype)
+        return functional.table(positions, self._spec, dtype)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pe_kernels.functional import norm_rotate
 from pe_kernels.hf import copies, swap
 from pe_kernels.hf.norms import Norm
 from pe_kernels.hf.refusal import probing
-from pe_kernels.norm import norm_rotate
 
 _TOLERANCE = 1e-5  # of the largest entry in a row
 _TINY = 2.0**-40  # whose square is lost beside any eps in use

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pe_kernels.backends import state
-from pe_kernels.core import modules, private
+from pe_kernels.core import private
 from pe_kernels.encodings import Rotary
+from pe_kernels.functional import norm_rotate
 from pe_kernels.hf import swap
 from pe_kernels.hf.standins import StandIn, real
-from pe_kernels.norm import norm_rotate
-from pe_kernels.ops.norm_rotate import OP, NormRotate
+from pe_kernels.ops.rope.op import ROPE
+from pe_kernels.ops.rope.schema import RopeArgs
 
 _HEADS = 2  # the dim that a token's channels are split into
 
@@ -32,7 +33,7 @@ class Norm:
 
     def holds_for(self, module: Any) -> bool:
         """Whether calling ``module`` would still compute this, and do nothing else."""
-        if type(module) is not self.kind or not modules.is_untouched(module, self.forwards):
+        if type(module) is not self.kind or not private.is_untouched(module, self.forwards):
             return False
         return swap.still_has(module, self.settings) and not private.has_global_hooks()
 
@@ -233,9 +234,9 @@ def _rotate_one(encoding: Rotary, x: Any, positions: Tensor, seq_dim: int) -> An
 def _norm_rotate(encoding: Rotary, q: Normed, k: Any, positions: Tensor, seq_dim: int) -> Any:
     """The checks of the public functions would add a third to a decoding step's call."""
     norm, partner = q.pending.norm, (None, None) if k is None else (k.raw, k.pending.weight)
-    fields = (
-        q.raw, partner[0], q.pending.weight, partner[1], positions, None, 0, encoding._text,
-        seq_dim, norm.eps, norm.weight_offset, q.heads is not None, state.choice,
+    args = RopeArgs(
+        q.raw, partner[0], q.pending.weight, partner[1], positions, None, 0, encoding._spec,
+        seq_dim, norm.eps, norm.weight_offset, q.heads is not None, True, False, state.choice,
     )  # fmt: skip
-    outputs = OP.route(tuple.__new__(NormRotate, fields))
+    outputs = ROPE.run(args)
     return outputs[0] if k is None else (outputs[0], outputs[1])

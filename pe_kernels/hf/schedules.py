@@ -56,7 +56,7 @@ class Rotation:
         )
 
     def same_as(self, other: "Rotation") -> bool:
-        return (self.encoding._text, self.pairs.unzip) == (other.encoding._text, other.pairs.unzip)
+        return (self.encoding._spec, self.pairs.unzip) == (other.encoding._spec, other.pairs.unzip)
 
     def __call__(
         self, tensors: Sequence[Any], positions: Tensor, seq_dim: int

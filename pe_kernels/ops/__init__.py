@@ -1,22 +1,12 @@
-"""The ``torch.ops.pe_kernels`` ops. Each is one file, which hands its parts to ``define``.
+"""The ``torch.ops.pe_kernels`` ops, a folder for each.
 
-Importing this registers them all, as a saved program needs.
+=============  =======================================================================
+schema.py      the arguments, their checks, and the layout of the outputs
+reference.py   the definition, in torch's own ops
+op.py          the function that the modules call, the gradient, and the registration
+triton         the Triton kernels and their launch; imported on first use
+dtensor.py     the rule for DTensors; likewise
+=============  =======================================================================
+
+The C++ kernels of each op are in ``csrc/torch``.
 """
-
-from pe_kernels.ops import (
-    encode,
-    norm_rotate,
-    norm_rotate_backward,
-    norm_rotate_out,
-    rotate_out,
-    sum_rows,
-)
-
-__all__ = [
-    "encode",
-    "norm_rotate",
-    "norm_rotate_backward",
-    "norm_rotate_out",
-    "rotate_out",
-    "sum_rows",
-]

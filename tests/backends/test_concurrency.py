@@ -18,6 +18,8 @@ def check_one(n):
     generator = torch.Generator().manual_seed(n)
     weight = torch.randn(9, 256, generator=generator, requires_grad=True)
     ids = torch.randint(9, (2, 150 + n % 5), generator=generator)
+    for each in range(8):  # so that encodings leave the cache while they are in use
+        pe.Sinusoidal(2, base=2.0 + 8 * n + each)(weight[:, :2].detach())
     y = pe.embed(ids, weight, recipe.build(), offset=n)
     exact = weight.double()
     expected, size = recipe.apply(exact[ids], *oracle.counting(ids.shape[1], n))
@@ -27,8 +29,7 @@ def check_one(n):
     return pe.backend_for(y)
 
 
-def test_python_threads(monkeypatch):
-    monkeypatch.setattr(pe.ops.plans, "_CAPACITY", 3)  # so that plans are dropped while in use
+def test_python_threads():
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(check_one, range(120))) == {"cpp"}
 
@@ -54,7 +55,7 @@ def test_data_loader_workers(method):
 def test_many_calls_and_ten_thousand_encodings_leak_nothing(calls):
     result = processes.script(
         f"""
-        import torch, pe_kernels as pe
+        import contextlib, torch, pe_kernels as pe
         from benchmarks.measure import resident_bytes
 
         x, ids, weight = torch.ones(1, 64), torch.tensor([1]), torch.ones(2, 64, requires_grad=True)
@@ -65,7 +66,10 @@ def test_many_calls_and_ten_thousand_encodings_leak_nothing(calls):
                 rope(x, x, offset=n)
                 if n % 50 == 0:
                     pe.embed(ids, weight, rope).sum().backward()
-                    torch.ops.pe_kernels.encode(x, None, None, None, None, None, n, rope._text)
+                    with torch.device("cpu"):  # by way of the Python op
+                        rope(x, offset=n)
+                    with contextlib.suppress(ValueError):
+                        rope(x, x, positions=weight, out=(x, x))
 
         def encodings(start, stop):
             for n in range(start, stop):

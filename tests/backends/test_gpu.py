@@ -8,8 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import pe_kernels as pe
-from pe_kernels.backends import constants
-from pe_kernels.ops import plans
+from pe_kernels.ops.common import constants
 from tests.support import backends, processes
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits
 
@@ -40,6 +39,13 @@ def step(model, weight, ids, positions):
     return y.detach(), torch.autograd.grad(y, weight, y.detach())[0]
 
 
+def evict_every_encoding(device):
+    """From the caches of their constants, in C++ and in Python."""
+    constants.cached.cache_clear()
+    for base in torch.rand(300, dtype=torch.float64).tolist():
+        pe.Sinusoidal(2, base=1 + base)(torch.ones(1, 2, device=device))
+
+
 def inputs(device, length=300):
     ids = torch.randint(50, (2, length), device=device)
     return ids, torch.randint(2**30, (length,), device=device)
@@ -53,8 +59,7 @@ def test_a_graph_replays_at_new_positions_after_every_cache_is_dropped(device):
         step(model, weight, ids, positions)
     with torch.cuda.graph(graph, stream=side):
         results = step(model, weight, ids, positions)
-    plans.forget()
-    constants.resident.cache_clear()
+    evict_every_encoding(device)
     gc.collect()
     torch.cuda.synchronize()
     junk = [torch.full((n * 128,), -1, device=device) for n in range(1, 5) for _ in range(200)]
@@ -84,7 +89,7 @@ def test_a_graph_turns_in_place_at_a_tensor_offset(device, normed):
 
 def test_capturing_before_any_call_is_refused(device):
     x, rope = torch.ones(2, 64, device=device), pe.Rotary(64, layout="half", base=12345.0)
-    constants.resident.cache_clear()
+    evict_every_encoding(device)
     with (
         pytest.raises(RuntimeError, match="called once before"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
@@ -96,7 +101,7 @@ def test_capturing_before_any_call_is_refused(device):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_from_the_first_call(device, mode):
     torch.compiler.reset()
-    constants.resident.cache_clear()
+    evict_every_encoding(device)
     model = Model(base=777.0).to(device)
     compiled, weight = torch.compile(model, mode=mode, fullgraph=True), model.embedding.weight
     for _ in range(4):
@@ -118,6 +123,26 @@ def test_work_goes_to_the_current_stream(device):
         results = step(model, model.embedding.weight, ids, late)
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton", "reference"])
+def test_no_stream_is_used_after_its_call(backend):
+    """A stream that was destroyed would crash whatever touched it."""
+    code = """
+        import ctypes, torch, pe_kernels as pe
+        from tests.backends.test_gpu import evict_every_encoding
+
+        x, rope = torch.ones(4, 64, device="cuda"), pe.Rotary(64, layout="half")
+        expected, driver, handle = rope(x), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        torch.cuda.synchronize()
+        assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+            y = rope(x)
+        assert driver.cuStreamSynchronize(handle) == driver.cuStreamDestroy_v2(handle) == 0
+        evict_every_encoding(x.device)
+        assert torch.equal(y, expected) and torch.equal(rope(x), expected)
+    """
+    processes.script(code, PE_KERNELS_BACKEND=backend)
 
 
 def test_a_second_device_and_a_side_stream(device):

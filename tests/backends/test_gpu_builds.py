@@ -13,8 +13,8 @@ import subprocess
 import pytest
 import torch
 
-from pe_kernels.backends import cuda
-from pe_kernels.core import interface
+import pe_kernels as pe
+from pe_kernels import libraries
 from tests.support import backends, builds, cases, processes
 
 
@@ -26,9 +26,9 @@ def triton():
 
 @pytest.fixture
 def library():
-    if not cuda.BACKEND.library.path.exists():
+    if not libraries.cuda().path.exists():
         builds.lacking("the CUDA library was not built: that needs nvcc")
-    return cuda.BACKEND.library
+    return libraries.cuda()
 
 
 def test_triton_launchers_compile(triton):
@@ -55,10 +55,11 @@ def test_the_cuda_library_loads_and_holds_each_architecture(triton, library):
         assert not code.startswith("sm_") or f"{code}.cubin" in listing
 
 
-def test_the_cuda_library_needs_nothing_from_torch(library):
-    """So it loads under any build of torch, or none."""
-    processes.script(f"import ctypes; ctypes.CDLL({str(library.path)!r}, {os.RTLD_NOW})")
-    assert library.functions.pe_interface_digest() == interface.digest()
+def test_the_cuda_library_needs_only_the_cpu_library(library):
+    """So it loads under any build of torch."""
+    assert pe.library_paths() == [str(libraries.cpu.path), str(library.path)]
+    loads = "; ".join(f"ctypes.CDLL({path!r}, {os.RTLD_NOW})" for path in pe.library_paths())
+    processes.script(f"import ctypes, torch; {loads}")
 
 
 def budget(name):
@@ -100,11 +101,11 @@ def test_division_by_multiplication_is_exact(value, bits):
 def test_the_host_simulation_catches_a_planted_indexing_fault(tmp_path):
     csrc = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
     source = csrc / "cuda/pairs.cuh"
-    right, wrong = "found.slots[0] + V / 2", "found.slots[0] + V / 2 * 0"
+    right, wrong = "found.first_freqs[0] + V / 2", "found.first_freqs[0] + V / 2 * 0"
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
-    faulty = backends.HostCuda(builds.compile_cuda_for_host(tmp_path, csrc, ["-O0"]))
-    with backends.activate("cuda", faulty), pytest.raises(AssertionError, match="wrong"):
+    faulty = ctypes.CDLL(builds.compile_cuda_for_host(tmp_path, csrc, ["-O0"]))
+    with backends.cuda_on_the_host(faulty), pytest.raises(AssertionError, match="wrong"):
         for seed in range(250):
             cases.check(random.Random(seed), torch.device("cpu"))
 

@@ -1,11 +1,12 @@
 """The kernels' own tests again, under sanitizers and on Arm."""
 
 import platform
+import shutil
 import subprocess
 
 import pytest
 
-from tests.support import builds, processes
+from tests.support import arm, builds, processes
 
 pytestmark = pytest.mark.slow
 SUITE = [
@@ -14,19 +15,28 @@ SUITE = [
     "tests/ops/test_contract_values.py",
     "tests/ops/test_errors.py",
     "tests/ops/test_dropout.py",
-    "tests/ops/test_sum_rows.py",
+    "tests/ops/test_embed_backward.py",
+    "tests/ops/test_cpp_ops.py",
+    "tests/ops/test_overlap.py",
     "tests/test_norm.py",
 ]
 
 
-def run_suite(selection, **environment):
-    result = processes.python("-m", "pytest", "-qxs", *SUITE, "-k", selection, **environment)
+def run_suite(selection, package=builds.ROOT, **environment):
+    """`package` is the folder to import pe_kernels from."""
+    code = "import sys; sys.path.insert(0, sys.argv[1]); import pe_kernels, pytest; "
+    code += "sys.exit(pytest.main(sys.argv[2:]))"
+    result = processes.python("-c", code, package, "-qxs", *SUITE, "-k", selection, **environment)
     assert " passed" in result.stdout
 
 
 @pytest.mark.parametrize("backend", ["cpp", "cuda"])
-def test_under_address_and_undefined_behaviour_sanitizers(backend):
-    builds.sanitized_cpu() if backend == "cpp" else builds.cuda_for_host(sanitized=True)
+def test_under_address_and_undefined_behaviour_sanitizers(backend, tmp_path):
+    """The C++ ops are under them too, on both backends."""
+    package = shutil.copytree(builds.ROOT / "pe_kernels", tmp_path / "pe_kernels")
+    shutil.copy(builds.sanitized_cpu(), package)
+    if backend == "cuda":
+        builds.cuda_for_host(sanitized=True)
     compiler, runtimes = builds.BUILD["host_compiler"](), []
     for name in ("libasan.so", "libstdc++.so"):
         path = subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
@@ -35,6 +45,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(backend):
         runtimes.append(path)
     run_suite(
         f"{backend} and not (grid or scattered or circle or transformers or opcheck)",
+        tmp_path,
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python and torch leak by design
         CUDA_VISIBLE_DEVICES="",
@@ -44,9 +55,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(backend):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the suite runs natively")
 def test_on_arm():
-    from tests.support.arm import EmulatedArm
-
-    EmulatedArm()
+    arm.proxy()
     run_suite(
         "cpp and not (avx2 or baseline or grid or transformers or opcheck)",
         PE_KERNELS_TEST_ARM="1",

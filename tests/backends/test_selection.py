@@ -1,15 +1,17 @@
 """Which backend serves, and what happens when one cannot."""
 
+import importlib
 import shutil
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels.backends import cpp, triton
+from pe_kernels import libraries
 from pe_kernels.cli.check import check
-from pe_kernels.ops import plans
+from pe_kernels.ops.embed_backward.op import EMBED_BACKWARD
 from tests.support import backends, processes
 from tests.support.builds import ROOT
 
@@ -54,17 +56,17 @@ def test_environment_variables():
     assert "PE_KERNELS_BACKEND must be one of" in result.stderr
 
 
-def test_the_instruction_set_can_be_capped(monkeypatch):
-    monkeypatch.setenv("PE_KERNELS_ISA", "BASELINE")
-    assert cpp.Cpp(cpp.BACKEND.library.path).instruction_set() == "baseline"
-    monkeypatch.setenv("PE_KERNELS_ISA", "sse")
-    with pytest.raises(ValueError, match="PE_KERNELS_ISA must be one of"):
-        cpp.Cpp(cpp.BACKEND.library.path)
+def test_the_instruction_set_can_be_capped():
+    code = "import pe_kernels as pe; print(pe.libraries.instruction_set())"
+    assert processes.script(code, PE_KERNELS_ISA=" BASELINE").stdout == "baseline\n"
+    code = "import torch, pe_kernels as pe; pe.Sinusoidal(2)(torch.ones(1, 2))"
+    result = processes.script(code, check=False, PE_KERNELS_ISA="sse")
+    assert "ValueError: PE_KERNELS_ISA must be one of" in result.stderr
 
 
 def test_the_best_instruction_set_is_the_one_that_torch_finds():
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
-    assert cpp.BACKEND.instruction_set() == (expected or "baseline")
+    assert libraries.instruction_set() == (expected or "baseline")
 
 
 @pytest.mark.parametrize(
@@ -136,28 +138,15 @@ def test_triton_is_not_chosen_for_a_gpu_that_it_does_not_support(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 0), (7, 5)].__getitem__)
-    backend = triton.Triton()
-    backend._problem = None
-    assert backend.missing(0) is None
-    assert backend.missing(1) == "Triton needs compute capability 8.0 or later, got 7.5"
+    monkeypatch.setattr(importlib, "import_module", mock.MagicMock())  # as if Triton started
+    problem = pe.backends._triton_problem.__wrapped__
+    assert problem(0) is None
+    assert problem(1) == "Triton needs compute capability 8.0 or later, got 7.5"
 
 
-def test_check_fails_on_a_wrong_backend(monkeypatch, capsys, request):
-    launcher = cpp.Cpp.launcher
-
-    def wrong(self, binding, *rest):
-        for_sizes, factor = launcher(self, binding, *rest), 1.001
-        if binding.kernel.name != "sum_rows":
-            return for_sizes
-        return lambda sizes: (
-            lambda call, outputs: for_sizes(sizes)(
-                call._replace(scale=call.scale * factor), outputs
-            )
-        )
-
-    monkeypatch.setattr(cpp.Cpp, "launcher", wrong)
-    plans.forget()
-    request.addfinalizer(plans.forget)
+def test_check_fails_on_a_wrong_backend(monkeypatch, capsys):
+    right = EMBED_BACKWARD._eager_cpp_op
+    monkeypatch.setattr(EMBED_BACKWARD, "_eager_cpp_op", lambda *values: right(*values) * 1.001)
     assert not check()
     assert "FAILED on the CPU" in capsys.readouterr().out
 

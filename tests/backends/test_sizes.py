@@ -16,7 +16,7 @@ def recipe_of(kind, width):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_rotary_across_many_heads(any_device, long_walks, dtype, transposed):
+def test_rotary_across_many_heads(any_device, many_rows_per_thread, dtype, transposed):
     recipe, length = recipe_of("rotary", 64), 35 if backends.is_simulated() else 333
     inputs = [torch.randn(2, length, heads, 64).to(dtype).transpose(1, 2) for heads in (11, 3)]
     inputs = [x if transposed else x.contiguous() for x in inputs]
@@ -29,7 +29,7 @@ def test_rotary_across_many_heads(any_device, long_walks, dtype, transposed):
 @pytest.mark.parametrize(
     ("batch", "length", "width"), [(1, 77, 640), (2, 41, 1000), (13, 9, 1280), (5, 3, 4100)]
 )
-def test_embed_across_tiles(any_device, long_walks, dtype, batch, length, width):
+def test_embed_across_tiles(any_device, many_rows_per_thread, dtype, batch, length, width):
     recipe = recipe_of("sinusoidal", width)
     weight, ids = torch.randn(6, width).to(dtype), torch.randint(6, (batch, length))
     ids[0, : length // 2] = 4
@@ -43,7 +43,7 @@ def test_embed_across_tiles(any_device, long_walks, dtype, batch, length, width)
 
 
 @pytest.mark.parametrize("kind", ["sinusoidal", "rotary"])
-def test_strided_positions_along_a_walk(any_device, long_walks, kind):
+def test_strided_positions_along_a_walk(any_device, many_rows_per_thread, kind):
     recipe, x = recipe_of(kind, 32), torch.randn(2, 19, 32)
     positions, offsets = torch.randint(999, (19, 2)), torch.tensor([5, 70])
     given = {"positions": positions.to(any_device).T, "offset": offsets.to(any_device)}

@@ -10,8 +10,7 @@ from tests.support.builds import ROOT
 
 
 def test_this_torch_has_them_all():
-    for_cuda = [] if torch.version.cuda or torch.version.hip else ["_C._cuda_"]
-    assert [name for name in private.missing if not name.startswith(tuple(for_cuda))] == []
+    assert private.missing == []
 
 
 def test_calls_stay_right_without_each():
@@ -23,7 +22,7 @@ def test_calls_stay_right_without_each():
 def test_a_dispatch_key_that_torch_does_not_know_is_left_out(monkeypatch):
     monkeypatch.setattr(private, "TRANSFORM_KEYS", ("Retired",))
     monkeypatch.setattr(private, "missing", [])
-    private.register_for_transforms(torch.library.Library("pe_kernels", "IMPL"), "encode", print)
+    private.register_for_transforms(torch.library.Library("pe_kernels", "IMPL"), "rope", print)
     assert private.missing == ["Retired"]
 
 

@@ -45,7 +45,7 @@ def use():
     weight, ids = torch.ones(3, 2, requires_grad=True), torch.tensor([2, 0, 2])
     with Watcher() as watcher:
         pe.embed(ids, weight, None).sum().backward()
-    assert torch.ops.pe_kernels.encode.default in watcher.seen
+    assert torch.ops.pe_kernels.embed.default in watcher.seen
     assert weight.grad.tolist() == [[1, 1], [0, 0], [2, 2]]
     edges = torch.tensor([[0, 2, 3]])
     assert func.vmap(pe.positions.packed, (0, None))(edges, 3).tolist() == [[0, 1, 0]]

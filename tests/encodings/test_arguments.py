@@ -1,4 +1,4 @@
-"""Constructor arguments: reading them back, ``seq_dim``, and subclasses that use the same names."""
+"""Constructor arguments: reading them back, and ``seq_dim``."""
 
 import pickle
 
@@ -55,31 +55,18 @@ def test_an_axial_reads_back():
         axial.axes = (0, 1)
 
 
-def test_a_subclass_keeps_whatever_it_stores_under_those_names():
-    class Older(pe.Rotary):
-        def __init__(self):
-            self.layout = "mine"
-            super().__init__(8, layout="half")
-            self.base = 5
-            self.gain = nn.Parameter(torch.ones(()))
-            self.register_buffer("start", torch.zeros(()))
-            self.add_module("axes", nn.Identity())
-            self.seq_dim = self.dropout = 0
+def test_a_subclass_cannot_store_its_own_under_those_names():
+    class Own(pe.Rotary):
+        pass
 
-    older, x = Older(), torch.randn(2, 3, 8)
-    assert (older.layout, older.base, older.seq_dim) == ("mine", 5, 0)
-    assert older.gain is next(older.parameters()) and older.start is next(older.buffers())
-    assert isinstance(older.axes, nn.Identity) and list(older.state_dict()) == ["gain", "start"]
-    assert_same_bits(older(x), pe.Rotary(8, layout="half")(x))
+    with pytest.raises(AttributeError, match="base cannot be changed, got 5; build a new Own"):
+        Own(8, layout="half").base = 5
+    with pytest.raises(KeyError, match="'gain' already exists"):
+        Own(8, layout="half").gain = nn.Parameter(torch.ones(()))
 
 
-def test_a_subclass_of_embedding_keeps_its_embed_scale():
-    class Scaled(pe.Embedding):
-        def __init__(self):
-            super().__init__(4, 8, None, scale=2.0)
-            self.register_buffer("embed_scale", torch.tensor(5.0))
-
-    assert (Scaled().embed_scale, pe.Embedding(4, 8, None, scale=2.0).embed_scale) == (5, 2)
+def test_embed_scale_is_the_scale():
+    assert pe.Embedding(4, 8, None, scale=2.0).embed_scale == 2
 
 
 SINUSOID, ROPE = Recipe("sinusoidal", 8, (Part(8),)), Recipe("rotary", 8, (Part(8, "half"),))
@@ -169,19 +156,6 @@ def test_a_subclass_of_embedding_keeps_its_own_options(name, value):
     weight, ids = torch.randn(5, 8), torch.tensor([[1, 4, 2]])
     embedding = Own.from_pretrained(weight, None)
     assert getattr(embedding, name) is value and torch.equal(embedding(ids), weight[ids])
-
-
-def test_a_subclass_may_parametrise_what_it_stores_under_such_a_name():
-    class Trained(pe.Rotary):
-        def __init__(self):
-            super().__init__(4, layout="half")
-            self.gain = torch.nn.Parameter(torch.tensor(-3.0))
-
-    rope, parametrize = Trained(), torch.nn.utils.parametrize
-    parametrize.register_parametrization(rope, "gain", torch.nn.ReLU())
-    assert rope.gain == 0
-    parametrize.remove_parametrizations(rope, "gain", leave_parametrized=False)
-    assert rope.gain == -3
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_matches_stock(family):
 
     with tiny.Ops() as ops:
         tiny.assert_same(tiny.output(patched), plain)
-    assert ("norm_rotate" if family in tiny.FUSED else "encode") in ops.names
+    assert ("normed rope" if family in tiny.FUSED else "rope") in ops.names
     assert not {"cos", "sin", "polar"} & set(ops.names)
     tiny.assert_same(tiny.output(patched, position_ids=positions), moved)
     if stock.can_generate():

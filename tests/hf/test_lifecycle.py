@@ -147,7 +147,7 @@ def test_compiles_whole_beside_a_stock_model():
     for model in (stock, patched):
         compiled = torch.compile(model, fullgraph=True, backend=backend)
         assert torch.equal(run(compiled, inputs), run(model, inputs))
-    assert ["pe_kernels.encode" in code for code in graphs] == [False, True]
+    assert ["pe_kernels.rope" in code for code in graphs] == [False, True]
     hf.unpatch(patched)
     assert torch.equal(run(compiled, inputs), run(stock, inputs))
 

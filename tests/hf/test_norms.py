@@ -15,7 +15,7 @@ qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
 
 
 def fused(model):
-    return tiny.ops(model).count("norm_rotate")
+    return tiny.ops(model).count("normed rope")
 
 
 def with_norm(make):
@@ -47,7 +47,7 @@ def test_what_cannot_be_fused_still_rotates(family, options):
     stock = tiny.decoder(family, **options)
     patched = tiny.patched_copy(stock)
     tiny.assert_same_training(patched, stock)
-    assert (fused(patched), tiny.ops(patched).count("encode")) == (0, 2)
+    assert (fused(patched), tiny.ops(patched).count("rope")) == (0, 2)
 
 
 class Custom(nn.Module):

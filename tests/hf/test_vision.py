@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 import sys
 
 import pytest
@@ -29,7 +30,7 @@ def test_outputs_and_gradients(family, training):
     patched, stock, inputs = both(family)
     tiny.assert_same_training(patched.train(training), stock.train(training), **inputs)
     names = tiny.ops(patched, **inputs)
-    assert (names.count("norm_rotate"), names.count("encode")) == FAMILIES[family]
+    assert (names.count("normed rope"), names.count("rope")) == FAMILIES[family]
     tiny.assert_same(output(patched.eval(), inputs), output(stock.eval(), inputs))
 
 
@@ -82,7 +83,10 @@ def test_compiles_with_no_new_break(family):
     (actual, ours), (expected, theirs) = graphs(patched), graphs(stock)
     tiny.assert_same(actual, expected)
     assert len(ours) <= len(theirs)
-    assert ("norm_rotate" if FAMILIES[family][0] else "encode") in "".join(ours)
+    norms = re.findall(
+        r"pe_kernels\.rope\.default\(.*, (True|False), False, 'auto'\)", "".join(ours)
+    )
+    assert str(FAMILIES[family][0] > 0) in norms
 
 
 @pytest.mark.parametrize("family", [flux, wan])
@@ -161,7 +165,7 @@ def test_tools(family, tool, is_later):
         TOOLS[tool](model)
     assert bool(hf.patch(patched)) != is_later
     tiny.assert_same(output(patched, inputs), output(stock, inputs))
-    assert {"norm_rotate", "encode"} & {*tiny.ops(patched, **inputs)}
+    assert {"normed rope", "rope"} & {*tiny.ops(patched, **inputs)}
     hf.unpatch(patched)
     assert torch.equal(output(patched, inputs), output(stock, inputs))
 
@@ -175,7 +179,7 @@ def test_the_attention_backend_is_the_users(is_later):
         processor._attention_backend = "_native_math"
     hf.patch(model)
     names = tiny.ops(model, **inputs)
-    assert "norm_rotate" in names
+    assert "normed rope" in names
     assert not any("flash" in name for name in names)
 
 
@@ -197,7 +201,7 @@ def test_a_processor_that_cannot_be_proven_is_refused_or_left_alone():
 def test_a_new_processor_of_the_proven_class_is_fused():
     patched, _, inputs = both(flux)
     patched.set_attn_processor(flux_file.FluxAttnProcessor())
-    assert tiny.ops(patched, **inputs).count("norm_rotate") == FAMILIES[flux][0]
+    assert tiny.ops(patched, **inputs).count("normed rope") == FAMILIES[flux][0]
 
 
 def test_context_parallelism_gets_tensors_or_is_refused():

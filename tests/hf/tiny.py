@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pe_kernels import hf
+from pe_kernels.ops.rope.schema import RopeArgs
 
 transformers = pytest.importorskip("transformers")
 
@@ -156,7 +157,9 @@ class Ops(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.overloadpacket.__name__)
+        name = func.overloadpacket.__name__
+        has_norm = name in ("rope", "rope_out") and RopeArgs(*args[:14]).norm
+        self.names.append(f"normed {name}" if has_norm else name)
         return func(*args, **(kwargs or {}))
 
 

@@ -1,4 +1,4 @@
-"""Gradients of every order, and the route that each kind of call takes."""
+"""Gradients of every order, and who sees a call."""
 
 import pytest
 import torch
@@ -8,11 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pe_kernels as pe
 from pe_kernels import backends
-from pe_kernels.ops import plans
-from tests.support import oracle
+from pe_kernels.ops.embed.schema import EmbedArgs
+from tests.support import ops, oracle
 from tests.support.oracle import Part, Recipe, assert_rounded
 
-ENCODE = torch.ops.pe_kernels.encode.default
 ROTARY = Recipe("rotary", 8, (Part(8, "half"),))
 ROPE = pe.Rotary(4, layout="interleaved", start=1, gain=1.2)
 IDS = torch.tensor([[0, 2, 2], [1, 3, 2]])
@@ -122,13 +121,12 @@ def test_an_offset_that_backward_does_not_need_may_change():
 def test_backward_runs_on_the_backend_of_forward(monkeypatch, forward, direct):
     weight, chosen, select = torch.randn(4, 6, requires_grad=True), [], backends.select
     with pe.use_backend(forward):
-        call = (weight, None, IDS, None, None, None, 0, pe.Sinusoidal(6)._text)
-        y = ENCODE(*call)[0] if direct else pe.embed(IDS, weight, None)
+        y = ops.call(EmbedArgs(IDS, weight)) if direct else pe.embed(IDS, weight, None)
+    monkeypatch.setattr(backends, "selects_cpp_ops", lambda *_: False)  # so that `select` is asked
     monkeypatch.setattr(backends, "select", lambda *a: chosen.append(select(*a)) or chosen[-1])
-    plans.forget()
     with pe.use_backend("cuda"):
         y.sum().backward()
-    assert chosen == [backends.get(forward)]
+    assert chosen == [forward]
 
 
 @pytest.mark.parametrize("watcher", ["dispatch mode", "function mode", "subclass", "jit.trace"])
@@ -147,7 +145,7 @@ def test_whatever_watches_torch_sees_the_registered_op(watcher):
 
     if watcher == "jit.trace":
         traced = torch.jit.trace(ROPE, torch.zeros(3, 6))
-        assert "pe_kernels::encode" in str(traced.graph) and torch.equal(traced(x), ROPE(x))
+        assert "pe_kernels::rope" in str(traced.graph) and torch.equal(traced(x), ROPE(x))
         return
     if watcher == "subclass":
         y = ROPE(x.as_subclass(Subclass))
@@ -157,7 +155,7 @@ def test_whatever_watches_torch_sees_the_registered_op(watcher):
         hook = f"__torch_{watcher.split()[0]}__"
         with type("Mode", (bases[watcher],), {hook: record})():
             y = ROPE(x)
-    assert seen.count(ENCODE) == 1 and torch.equal(y, ROPE(x))
+    assert seen.count(torch.ops.pe_kernels.rope.default) == 1 and torch.equal(y, ROPE(x))
 
 
 def test_meta_tensors_give_shapes_and_gradients():

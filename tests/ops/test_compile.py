@@ -6,7 +6,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import pe_kernels as pe
 from pe_kernels.core.spec import LEARNED
-from tests.support import backends, processes
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.embed.schema import EmbedArgs
+from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from tests.support import backends, ops, processes
 from tests.support.oracle import assert_same_bits
 
 
@@ -15,35 +18,25 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", ["add", "embed", "rotate", "sum_rows"])
+@pytest.mark.parametrize("name", ["add", "embed", "rotate", "embed_backward"])
 @pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, name):
     def values(*shape):
         return torch.randn(shape, device=device).transpose(0, -2).requires_grad_()
 
     ids, offsets = torch.randint(4, (2, 3), device=device), torch.tensor([1, 2], device=device)
-    sinusoid, rope = pe.Sinusoidal(8)._text, pe.Rotary(4, layout="half", start=2)._text
-    arguments = {
-        "add": (values(3, 2, 8), None, None, None, ids.float(), None, 5, sinusoid, 1, 2.0),
-        "embed": (
-            values(4, 8),
-            None,
-            ids,
-            values(9, 8),
-            None,
-            offsets,
-            1,
-            LEARNED,
-            1,
-            2.0,
-            0,
-            False,
+    sinusoid, rope = pe.Sinusoidal(8)._spec, pe.Rotary(4, layout="half", start=2)._spec
+    padded = {"scale": 2.0, "padding_idx": 1}
+    learned = {"offsets": offsets, "offset": 1, "spec": LEARNED, "encode_padding": False}
+    args = {
+        "add": AddArgs(values(3, 2, 8), positions=ids.float(), offset=5, spec=sinusoid, scale=2.0),
+        "embed": EmbedArgs(ids, values(4, 8), values(9, 8), **learned, **padded),
+        "rotate": ops.rope_args(
+            values(3, 4, 2, 8), rope, k=values(3, 1, 2, 8), positions=ids, seq_dim=2
         ),
-        "rotate": (values(3, 4, 2, 8), values(3, 1, 2, 8), None, None, ids, None, 0, rope, 2),
-        "sum_rows": (values(3, 2, 8), ids, 5, torch.float32, 2.0, 1),
-    }[name]
-    op = torch.ops.pe_kernels.sum_rows if name == "sum_rows" else torch.ops.pe_kernels.encode
-    assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+        "embed_backward": EmbedBackwardArgs(ids, values(3, 2, 8), num_rows=5, **padded),
+    }
+    ops.opcheck(args[name])
 
 
 class Model(torch.nn.Module):

@@ -39,6 +39,6 @@ import sys, torch, pe_kernels as pe
 class Other(torch.Tensor): pass
 for x in (torch.ones(2, 4), torch.ones(2, 4).as_subclass(Other)):
     pe.Sinusoidal(4)(x)
-assert not {"torch.distributed.tensor", "pe_kernels.ops.mesh"} & set(sys.modules)
+assert not {"torch.distributed.tensor", "pe_kernels.ops.common.dtensor"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -14,13 +14,14 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pe_kernels as pe
-from pe_kernels.core.spec import NONE
-from pe_kernels.ops import dropout
-from tests.support import backends, masks, plain_recipes
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.common import dropout
+from pe_kernels.ops.embed.schema import EmbedArgs
+from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from tests.support import backends, masks, ops, plain_recipes
 from tests.support.oracle import DTYPES, assert_same_bits
 from tests.support.plain_recipes import WIDTH
 
-ENCODE, SUM_ROWS = torch.ops.pe_kernels.encode.default, torch.ops.pe_kernels.sum_rows.default
 # Counter, key and result, from Random123's kat_vectors.
 KNOWN_ANSWERS = [
     "00000000 00000000 00000000 00000000 00000000 00000000 6627e8d5 e169c58d bc57ac4c 9b00dbd8",
@@ -32,7 +33,7 @@ KNOWN_ANSWERS = [
 def dropped(x, seed, p=0.5, token_numbers=None):
     seed = torch.tensor(seed, device=x.device)
     options = {"dropout": p, "seed": seed, "token_numbers": token_numbers}
-    return ENCODE(x, None, None, None, None, None, 0, NONE, 0, **options)[0]
+    return ops.call(AddArgs(x, seq_dim=0, **options))
 
 
 @pytest.mark.parametrize("line", KNOWN_ANSWERS, ids=lambda line: line[:8])
@@ -53,7 +54,9 @@ def test_kernels_keep_exactly_the_elements_whose_published_bits_reach_the_thresh
 
 @pytest.mark.parametrize("width", [7, 12, 64, 520])
 @pytest.mark.parametrize("seed", [2**63 - 12345, -3])
-def test_one_seed_gives_one_mask_in_any_dtype_and_memory_order(any_device, long_walks, width, seed):
+def test_one_seed_gives_one_mask_in_any_dtype_and_memory_order(
+    any_device, many_rows_per_thread, width, seed
+):
     expected = masks.factors(seed, (2, 5, width), 0.5)
     for dtype, order in zip(DTYPES, [(0, 1, 2), (1, 0, 2), (0, 2, 1)], strict=True):
         x = torch.ones(2, 5, width, device=any_device, dtype=dtype)
@@ -84,7 +87,7 @@ def test_indices_past_2_to_the_32(any_device, width):
     )
     assert torch.equal(dropped(x, 7, 0.5, numbers).cpu().double(), expected)
     options = {"dropout": 0.5, "seed": torch.tensor(7, device=any_device), "token_numbers": numbers}
-    sums = SUM_ROWS(x, torch.arange(9, device=any_device), 9, x.dtype, **options)
+    sums = ops.call(EmbedBackwardArgs(torch.arange(9, device=any_device), x, num_rows=9, **options))
     assert torch.equal(sums.cpu().double(), expected)
 
 
@@ -248,18 +251,17 @@ def test_vmap(randomness):
     assert torch.equal(first, second) == (randomness == "same")
 
 
-@pytest.mark.parametrize("op", [ENCODE, SUM_ROWS], ids=["encode", "sum_rows"])
+@pytest.mark.parametrize("op", ["embed", "embed_backward"])
 @pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, op):
-    ids, rope = torch.randint(4, (2, 3), device=device), pe.Rotary(8, layout="half")._text
+    ids, rope = torch.randint(4, (2, 3), device=device), pe.Rotary(8, layout="half")._spec
     options = {"dropout": 0.25, "seed": torch.tensor(9, device=device), "token_numbers": ids + 5}
-    if op is ENCODE:
-        arguments = (torch.randn(4, 8, device=device), None, ids, None, ids, None, 1, rope)
+    options |= {"spec": rope, "positions": ids, "offset": 1}
+    if op == "embed":
+        ops.opcheck(EmbedArgs(ids, torch.randn(4, 8, device=device).requires_grad_(), **options))
     else:
-        arguments = (torch.randn(2, 3, 8, device=device), ids, 4, torch.float32)
-        options |= {"rotation": rope, "positions": ids, "offset": 1}
-    arguments[0].requires_grad_()
-    assert set(torch.library.opcheck(op, arguments, options).values()) == {"SUCCESS"}
+        grad = torch.randn(2, 3, 8, device=device).requires_grad_()
+        ops.opcheck(EmbedBackwardArgs(ids, grad, num_rows=4, **options))
 
 
 def test_a_numpy_probability():

@@ -7,34 +7,43 @@ import torch
 
 import pe_kernels as pe
 from pe_kernels.core.spec import LEARNED, NONE
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.embed.schema import EmbedArgs
+from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from tests.support import ops
 
 SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
 AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
 X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
 Q = torch.ones(2, 4, 3, 8)
-NAMES = {**globals(), "nan": math.nan, "inf": math.inf}
+NAMES = {**globals(), "nan": math.nan, "inf": math.inf, "LEARNED": LEARNED}
 
 
-def encode(x=X, k=None, ids=None, table=None, positions=None, offsets=None, **options):
-    options = {"offset": 0, "encoding": SINUSOID._text, **options}
-    return torch.ops.pe_kernels.encode(x, k, ids, table, positions, offsets, **options)
+def add(x=X, spec=SINUSOID._spec, **options):
+    return ops.call(AddArgs(x, spec=spec, **options))
 
 
-def sum_rows(grad=X, ids=IDS, num_rows=5, dtype=torch.float32, **options):
-    return torch.ops.pe_kernels.sum_rows(grad, ids, num_rows, dtype, **options)
+def lookup(ids=IDS, **options):
+    return ops.call(EmbedArgs(ids, WEIGHT, **options))
+
+
+def sums(grad=X, ids=IDS, num_rows=5, **options):
+    return ops.call(EmbedBackwardArgs(ids, grad, num_rows=num_rows, **options))
+
+
+def rope(spec=ROPE._spec, **options):
+    return ops.call(ops.rope_args(X, spec, **options))
 
 
 def norm(q=Q, k=None, encoding=ROPE, *weights, seq_dim=2, **options):
     return pe.norm_rotate(q, k, encoding, *weights, seq_dim=seq_dim, **options)
 
 
-def norm_backward(k=None, q_grad=X, k_grad=None, encoding=NONE, **wants):
-    op = torch.ops.pe_kernels.norm_rotate_backward
-    return op(X, k, None, None, q_grad, k_grad, None, None, 0, encoding, **wants)
+def norm_backward(k=None, q_grad=X, spec=NONE, **options):
+    return ops.call(ops.backward_args(ops.rope_args(X, spec, k=k), q_grad, **options))
 
 
-NAMES |= {"norm": norm, "norm_backward": norm_backward}
-NAMES |= {"encode": encode, "sum_rows": sum_rows, "LEARNED": LEARNED, "NONE": NONE}
+NAMES |= {each.__name__: each for each in (add, lookup, sums, rope, norm, norm_backward)}
 
 WRONG_TYPE = """
 pe.Sinusoidal(8.0)                                    | dim must be an int, got float
@@ -58,7 +67,7 @@ pe.Encoded(WEIGHT, None)                              | lookup must be a module
 pe.Encoded(torch.nn.Embedding(5, 8), "rope")          | encoding must be a Sinusoidal
 pe.Rotary(8, layout="half", seq_dim=1.0)              | seq_dim must be an int, got float
 pe.positions.grid(torch.tensor(2.0))                  | sizes must be an int, got Tensor
-encode(scales=X[0, 0, 0].half())                      | the dtype of scales must be one of float32
+add(scales=X[0, 0, 0].half())                         | the dtype of scales must be one of float32
 pe.embed([1], WEIGHT, None)                           | ids must be a tensor, got list
 pe.embed(IDS.float(), WEIGHT, None)                   | the dtype of ids must be one of int64, int32
 pe.embed(IDS, WEIGHT.long(), None)                    | the dtype of weight
@@ -82,14 +91,14 @@ pe.Axial(ROPE)(X, scale=2.0)                          | scale is for an Axial of
 pe.Axial(ROPE).table(IDS)                             | table is for an Axial of Sinusoidal
 pe.Learned(4, 8)(X, positions=IDS.float())            | the dtype of positions
 pe.backend_for("cpu")                                 | tensor must be a tensor
-encode(encoding=LEARNED)                              | table must be a tensor
-encode(x=IDS)                                         | the dtype of x
-sum_rows(ids=X[..., 0])                               | the dtype of ids
-sum_rows(dtype=torch.int64)                           | dtype must be one of
+add(spec=LEARNED)                                     | table must be a tensor
+add(x=IDS)                                            | the dtype of x
+sums(ids=X[..., 0])                                   | the dtype of ids
+sums(dtype=torch.int64)                               | dtype must be one of
 pe.embed(IDS, WEIGHT, None, dropout=True)             | dropout must be a real number, got bool
 pe.Embedding(5, 8, None, dropout=torch.nn.Dropout())  | dropout must be a real number, got Dropout
 pe.Axial(ROPE)(X, dropout=0.1)                        | dropout is for an Axial of Sinusoidal
-encode(dropout=0.5, seed=X[0, 0, 0])                  | the dtype of seed must be one of int64
+add(dropout=0.5, seed=X[0, 0, 0])                     | the dtype of seed must be one of int64
 norm(None)                                            | q must be a tensor, got NoneType
 norm(Q.long())                                        | the dtype of q
 norm(Q, ROPE)                                         | k must be a tensor or None, got Rotary
@@ -160,34 +169,34 @@ AXIAL(X, positions=IDS)                               | (3, 2) or (1, 3, 2) or (
 AXIAL.table(IDS)                                      | positions must have shape (..., 2)
 pe.Learned(4, 6)(X)                                   | the input's 8 channels
 pe.use_backend("gpu").__enter__()                     | got 'gpu'
-encode(encoding="")                                   | encoding must describe an encoding
-encode(encoding="[1]")                                | encoding must describe an encoding
-encode(encoding='{"kind":"rotary"}')                  | encoding must describe an encoding
-encode(encoding='{"kind":"none","later":1}')          | encoding must describe an encoding
-encode(k=X)                                           | k must be None
-encode(table=WEIGHT)                                  | table must be None
-encode(encoding=LEARNED, table=WEIGHT[:0])            | at least one row
-encode(inverse=True)                                  | inverse must be False
-encode(padding_idx=0)                                 | padding_idx must be None without ids
-encode(backend="gpu")                                 | backend must be one of
-encode(x=WEIGHT, ids=IDS[0, 0], offsets=IDS, encoding=NONE) | offset must be an int
-sum_rows(ids=IDS.T)                                   | grad must have the shape of ids
-sum_rows(grad=X[0, 0, 0], ids=IDS[0, 0])              | grad must have the shape of ids
-sum_rows(num_rows=-1)                                 | num_rows must be in [0,
-sum_rows(padding_idx=5)                               | padding_idx must be in [-5, 4]
-sum_rows(ids=IDS.to("meta"))                          | ids must be on cpu
+add(spec="")                                          | spec must describe an encoding
+add(spec="none 1")                                    | spec must describe an encoding
+add(spec="rotary")                                    | spec must describe an encoding
+add(spec="none later=1")                              | spec must describe an encoding
+add(spec=ROPE._spec)                                  | spec must be an encoding that is added
+rope(spec=NONE)                                       | spec must be a rotation
+rope(q_weight=WEIGHT[0])                              | norm must be True with a weight
+add(table=WEIGHT)                                     | table must be None
+add(spec=LEARNED, table=WEIGHT[:0])                   | at least one row
+rope(norm=True, inverse=True)                         | inverse must be False
+add(backend="gpu")                                    | backend must be one of
+lookup(IDS[0, 0], offsets=IDS)                        | offset must be an int
+sums(ids=IDS.T)                                       | grad must have the shape of ids
+sums(grad=X[0, 0, 0], ids=IDS[0, 0])                  | grad must have the shape of ids
+sums(num_rows=-1)                                     | num_rows must be in [0,
+sums(padding_idx=5)                                   | padding_idx must be in [-5, 4]
+sums(ids=IDS.to("meta"))                              | ids must be on cpu
 pe.embed(IDS, WEIGHT, None, dropout=1.5)              | dropout must be in [0, 1], got 1.5
 pe.Embedding(5, 8, None, dropout=nan)                 | dropout must be in [0, 1], got nan
 pe.Sinusoidal(8).eval()(X, dropout=-0.1)              | dropout must be in [0, 1], got -0.1
-encode(dropout=0.5)                                   | seed must be given with dropout
-encode(dropout=0.5, seed=IDS)                         | seed must have shape (), got (2, 3)
-encode(encoding=ROPE._text, seed=IDS[0, 0])           | seed must be None to rotate without ids
-encode(seed=IDS[0, 0], token_numbers=IDS.T)           | token_numbers must have shape (2, 3)
-sum_rows(seed=IDS[0, 0], token_numbers=IDS[0])        | token_numbers must have shape (2, 3)
-sum_rows(rotation=SINUSOID._text)                     | rotation must be None or a rotary
-sum_rows(positions=IDS)                               | positions must be None without an encoding
-sum_rows(offsets=IDS[0, 0])                           | offsets must be None without a rotation
-sum_rows(rotation=ROPE._text, positions=IDS.T)        | positions must have shape
+add(dropout=0.5)                                      | seed must be given with dropout
+add(dropout=0.5, seed=IDS)                            | seed must have shape (), got (2, 3)
+add(seed=IDS[0, 0], token_numbers=IDS.T)              | token_numbers must have shape (2, 3)
+sums(seed=IDS[0, 0], token_numbers=IDS[0])            | token_numbers must have shape (2, 3)
+sums(spec=SINUSOID._spec)                             | spec must be a rotation or none
+sums(positions=IDS)                                   | positions must be None without an encoding
+sums(offsets=IDS[0])                                  | offset must have shape () or (2,)
+sums(spec=ROPE._spec, positions=IDS.T)                | positions must have shape
 norm(seq_dim=None)                                    | seq_dim must be given for q
 norm(Q[0, 0, 0], None, None, seq_dim=None)            | q must have a sequence and channels
 norm(Q[..., :6])                                      | q must have 8 channels, got 6
@@ -199,7 +208,7 @@ pe.Embedding(5, 8, pe.Learned(4, 8, seq_dim=1))       | encoding must have no se
 pe.Encoded(SINUSOID, pe.Normalized(4, seq_dim=1))     | encoding must have no seq_dim of its own
 pe.Encoded(torch.nn.Embedding(5, 4), SINUSOID)        | the embedding must have 8 channels, got 4
 pe.Rotary(8, layout="half", start=-8)(X, X[..., :4])  | k must have at least 8 channels
-encode(scales=X[0, 0])                                | scales must have shape (), got (8,)
+add(scales=X[0, 0])                                   | scales must have shape (), got (8,)
 norm(Q, Q[..., :4], None)                             | k must have the rank and channels of q
 norm(Q, None, ROPE, None, WEIGHT[0])                  | k_weight must be None without k
 norm(Q, None, ROPE, WEIGHT)                           | (8,), (4, 8) or (32,), got (5, 8)
@@ -220,9 +229,9 @@ norm(Q[:, :1].expand(-1, 2049, -1, -1), across_heads=True) | at most 16384 chann
 norm(torch.ones(1, 16385), None, None, seq_dim=0)     | at most 16384 channels under one mean
 norm_backward(q_grad=X[:1])                           | q_grad must have the shape of q
 norm_backward(k=X)                                    | k_grad must be given exactly when k is
-norm_backward(k=X, k_grad=X)                          | wants_k or wants_k_weight must be True
-norm_backward(wants_q_weight=True)                    | wants_q_weight must be False without
-norm_backward(encoding=LEARNED)                       | encoding must be a rotation or none
+norm_backward(k=X, k_grad=X)                          | output_mask must ask for a gradient
+norm_backward(output_mask=[True, False, True, False]) | output_mask must ask for a gradient
+norm_backward(spec=LEARNED)                           | spec must be a rotation
 """
 
 CASES = [
@@ -255,7 +264,7 @@ def test_an_id_out_of_range(host, bad, encoding, shape):
     with pytest.raises(IndexError, match=rf"ids must be in \[0, 5\), got {bad}"):
         pe.embed(ids, WEIGHT, encoding)
     with pytest.raises(IndexError, match=rf"ids must be in \[0, 5\), got {bad}"):
-        sum_rows(torch.ones(*shape, 8), ids)
+        sums(torch.ones(*shape, 8), ids)
     assert pe.embed(IDS, WEIGHT, None).eq(1).all()
 
 

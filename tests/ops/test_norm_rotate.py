@@ -13,12 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pe_kernels as pe
-from tests.support import backends
+from tests.support import backends, ops
 from tests.support.plain_recipes import rotate_half
 
 ROPE = pe.Rotary(8, layout="half")
-FORWARD = torch.ops.pe_kernels.norm_rotate.default
-BACKWARD = torch.ops.pe_kernels.norm_rotate_backward.default
+BACKWARD = torch.ops.pe_kernels.rope_backward.default
 
 
 def ours(q, k, q_weight, k_weight, offset=3):
@@ -93,7 +92,7 @@ class Backwards(TorchDispatchMode):
 def test_frozen_inputs_and_unused_outputs_cost_no_work(device, trained, used):
     given = inputs(device, batch=1)
     given = [x.detach().requires_grad_(flag == "1") for x, flag in zip(given, trained, strict=True)]
-    wanted = [x for n in used for x in given[n::2] if x.requires_grad]
+    wanted = [x for n, x in enumerate(given) if n % 2 in used and x.requires_grad]
     outputs = ours(*given)
     assert [y.requires_grad for y in outputs] == ["1" in trained[n::2] for n in (0, 1)]
     if wanted:
@@ -114,16 +113,21 @@ def test_changing_q_before_backward_is_an_error():
         loss(outputs).backward()
 
 
-@pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=["forward", "backward"])
+@pytest.mark.parametrize("op", ["forward", "backward"])
 @pytest.mark.slow_on("triton", "cuda")
 def test_opcheck(device, op):
     q, k, _, k_weight = inputs(device, batch=1)
-    data = (q, k, torch.randn(2, 8, device=device, requires_grad=True), k_weight)
-    place = (torch.rand(3, device=device), None, 5, ROPE._text, 2, 1e-5, 1.0, True)
-    arguments = (*data, *place)
-    if op is BACKWARD:
-        arguments = (*data, torch.randn_like(q), torch.randn_like(k), *place, *[True] * 4)
-    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    data = {
+        "k": k,
+        "q_weight": torch.randn(2, 8, device=device).requires_grad_(),
+        "k_weight": k_weight,
+    }
+    place = {"positions": torch.rand(3, device=device), "offset": 5, "seq_dim": 2}
+    norm = {"norm": True, "eps": 1e-5, "weight_offset": 1.0, "across_heads": True}
+    args = ops.rope_args(q, ROPE._spec, **data, **place, **norm)
+    if op == "backward":
+        args = ops.backward_args(args, torch.randn_like(q), torch.randn_like(k), [True] * 4)
+    ops.opcheck(args)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -222,7 +226,7 @@ def test_one_launch_forward_and_two_backward():
     if backends.GPU:
         pytest.skip("test_gpu.py counts them on the GPU")
     with backends.activate("cuda"):
-        count, leaves = pe.backends.get("cuda").library.functions.pe_host_launches, inputs()
+        count, leaves = backends.cuda_library().pe_host_launches, inputs()
         for trained, expected in ((leaves, 2), (leaves[:2], 1)):
             for x in leaves[len(trained) :]:
                 x.requires_grad_(False)

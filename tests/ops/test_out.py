@@ -10,9 +10,9 @@ from torch._inductor.utils import run_and_get_code
 
 import pe_kernels as pe
 from pe_kernels import backends
-from pe_kernels.backends import cpp
+from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import backends as stand_ins
-from tests.support import outs, processes
+from tests.support import ops, outs, processes
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits, counting
 
 ROPE = pe.Rotary(16, layout="half", gain=1.2, seq_dim=1)
@@ -57,7 +57,9 @@ def test_decoding_into_a_cache(device, turn):
 
 @pytest.mark.parametrize("across_heads", [False, True])
 @pytest.mark.parametrize("layout", ["half", "interleaved"])
-def test_long_walks_and_wide_means_in_place(any_device, long_walks, layout, across_heads):
+def test_many_rows_per_thread_and_wide_means_in_place(
+    any_device, many_rows_per_thread, layout, across_heads
+):
     width = 32 if stand_ins.is_interpreted() else 640
     rope = pe.Rotary(width, layout=layout, seq_dim=1)
     q, k = (torch.randn(1, 9, heads, width).bfloat16().to(any_device) for heads in (11, 3))
@@ -81,6 +83,16 @@ def test_five_dims_that_do_not_merge(device):
     x = torch.randn(3, 4, 3, 3, 16, device=device)[:2, :, :2, :2]
     for turn in (ROPE, normed):
         outs.check(turn, [x], [x], [turn(x)])
+
+
+@both
+def test_five_dims_that_merge_are_not_copied(turn):
+    x = torch.randn(2, 3, 4, 2, 16)
+    expected = turn(x)
+    with torch.profiler.profile() as profile:
+        turn(x, out=x)
+    assert_same_bits(x, expected)
+    assert not {"aten::copy_", "aten::clone"} & {event.name for event in profile.events()}
 
 
 def test_float64():
@@ -170,6 +182,28 @@ def test_inference_tensors_and_lazy_clones(device):
     assert torch.equal(ROPE(x, out=lazy), expected) and torch.equal(x, before)
 
 
+@both
+@pytest.mark.parametrize("with_k", [False, True])
+def test_where_saved_tensors_may_be_written(device, turn, with_k):
+    leaf = torch.ones((), device=device, requires_grad=True)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        q, k = (torch.randn(1, 3, 2, 16, device=device) for _ in range(2))
+        total, expected, loss = q.sum(), turn(q), (leaf * q).sum()
+        turn(q, k, out=(q, k)) if with_k else turn(q, out=q)
+        loss.backward()
+    assert_same_bits(q, expected)
+    torch.testing.assert_close(leaf.grad, total)
+
+
+@both
+def test_lazily_negated_views(device, turn):
+    x = torch.randn(1, 3, 16, device=device)
+    out = torch.zeros_like(x)
+    with pytest.raises(ValueError, match="out must not be a lazily negated view"):
+        turn(x, out=out._neg_view())
+    assert not out.any() and torch.equal(turn(x._neg_view(), out=out), turn(-x))
+
+
 def test_a_freed_output_is_refused(device):
     x, out = torch.randn(2, 1, 3, 16, device=device)
     out = out.clone()
@@ -179,12 +213,11 @@ def test_a_freed_output_is_refused(device):
 
 
 def test_threads_that_fail_to_start_turn_no_row_twice():
-    if problem := backends.get("cpp").missing():
+    if problem := backends.missing("cpp"):
         pytest.skip(problem)
     processes.script(
-        f"""
+        """
 import ctypes, torch, pe_kernels as pe
-from {cpp.__name__} import BACKEND
 rope, x = pe.Rotary(64, layout="half"), torch.randn(4096, 64)
 expected, number = rope(x), ctypes.c_int64
 Work = ctypes.CFUNCTYPE(None, number, number, ctypes.c_void_p)
@@ -199,7 +232,7 @@ def run_some_and_fail(begin, end, grain, work, context):
     work(1, 3, context)
     return 1
 
-BACKEND.library.functions.pe_use_threads(count, run_some_and_fail)
+pe.libraries.cpu.functions.pe_use_threads(count, run_some_and_fail)
 assert torch.equal(rope(x, out=x), expected)
 """
     )
@@ -209,16 +242,16 @@ assert torch.equal(rope(x, out=x), expected)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("name", ["rotate_out", "norm_rotate_out"])
+@pytest.mark.parametrize("norm", [False, True])
 @pytest.mark.slow_on("triton", "cuda")
-def test_opcheck(device, name, in_place):
+def test_opcheck(device, norm, in_place):
     q, k = torch.randn(2, 3, 4, 16, device=device), torch.randn(2, 3, 1, 16, device=device)
     out, cache = q if in_place else torch.zeros_like(q), torch.zeros(2, 9, 1, 16, device=device)
-    weights = (WEIGHT.to(device), None) if "norm" in name else ()
-    place = (None, torch.tensor([1, 2], device=device), 5, ROPE._text, 1)
-    arguments = (q, k, out, cache[:, 4:7], *weights, *place)
-    results = torch.library.opcheck(getattr(torch.ops.pe_kernels, name).default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    place = {"offsets": torch.tensor([1, 2], device=device), "offset": 5, "seq_dim": 1}
+    args = ops.rope_args(
+        q, ROPE._spec, k=k, q_weight=WEIGHT.to(device) if norm else None, norm=norm, **place
+    )
+    ops.opcheck(RopeOutArgs.of(args, [out, cache[:, 4:7]]))
 
 
 class Step(torch.nn.Module):
@@ -269,7 +302,7 @@ def test_inductor_adds_no_copy(turn, form):
     _, (code,) = run_and_get_code(torch.compile(step, fullgraph=True), *arguments)
     assert all(map(torch.equal, arguments, expected)) and arguments[0]._version > 0
     body = code[code.index("def call(") : code.index("def get_args(")]
-    assert "rotate_out" in body and not re.search(r"empty_strided|cpp_fused|copy_|clone", body)
+    assert "._rope_out" in body and not re.search(r"empty_strided|cpp_fused|copy_|clone", body)
 
 
 @both
@@ -282,7 +315,7 @@ def test_exported_steps(turn, form):
             Step(turn), example, dynamic_shapes=shapes, strict=form == "strict"
         )
         program = program.run_decompositions() if form == "functional" else program
-        assert ("rotate_out" in str(program.graph)) == (form in ("strict", "non-strict"))
+        assert ("rope_out" in str(program.graph)) == (form in ("strict", "non-strict"))
         assert ("pe_kernels" in str(program.graph)) == (form != "reference")
         torch.export.save(program, file)
         file.seek(0)

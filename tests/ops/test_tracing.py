@@ -289,5 +289,5 @@ def test_the_profiler_names_the_ops():
         first = pe.norm_rotate(pe.embed(torch.tensor([1, 2]), weight, SINUSOID), None, ROPE)
         first.sum().backward()
     names = {event.name for event in profile.events()}
-    ops = ("encode", "sum_rows", "norm_rotate", "norm_rotate_backward")
+    ops = ("_embed", "_embed_backward", "_rope", "_rope_backward")
     assert {f"pe_kernels::{name}" for name in ops} <= names

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pe_kernels as pe
-from pe_kernels.backends import constants
-from pe_kernels.ops import plans
+from pe_kernels.ops.common import constants
 from tests.support import plain_recipes
 from tests.support.plain_recipes import WIDTH
 
@@ -249,8 +248,7 @@ def test_compiled_checkpointed_lookup_and_encoding(name, reentrant):
 
 def test_inference_mode_and_then_training(recipe, device):
     # Whatever the first call keeps must be made here, inside inference mode.
-    plans.forget()
-    constants.resident.cache_clear()
+    constants.cached.cache_clear()
     weight = torch.randn(ROWS, WIDTH, device=device, requires_grad=True)
     inputs = (some_ids(device, 2, 5), weight, recipe.positions(5, device=device))
     with torch.inference_mode():

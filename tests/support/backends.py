@@ -1,6 +1,7 @@
 """Puts each backend in place for a test: the real thing, or a simulation where there is no GPU."""
 
 import contextlib
+import ctypes
 import importlib.util
 import os
 from unittest import mock
@@ -9,10 +10,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels import backends
-from pe_kernels.backends import cpp, cuda, triton
-from pe_kernels.core import private
-from pe_kernels.ops import plans
+from pe_kernels import backends, libraries
 from tests.support import arm, builds
 
 GPU = torch.cuda.is_available()
@@ -24,81 +22,113 @@ MAIN = ["reference", "cpp", "triton", "cuda"] + ["reference-gpu"] * GPU
 VARIANTS = ["cpp-avx2", "cpp-baseline"] + ["cuda-backward", "cuda-scattered"] * (not GPU)
 
 
-class HostCuda(cuda.Cuda):
-    device_type = "cpu"
-
-    def missing(self, index=None):
-        return self.library.problem
-
-    def stream(self, constants, index):
-        return 0
+_on_the_cpu = [None]  # the kernels behind the C++ ops on CPU tensors; None is the default
 
 
-class InterpretedTriton(triton.Triton):
-    device_type = "cpu"
-    ptx = False
+def library_backend(function, *arguments):
+    """The address of the `Backend` that a function of a library returns."""
+    function.restype = ctypes.c_void_p
+    return function(*arguments)
 
-    def missing(self, index=None):
-        return None
+
+@contextlib.contextmanager
+def behind_the_cpu_ops(backend):
+    install = libraries.cpu.functions.pe_set_cpu_backend
+    _on_the_cpu.append(backend)
+    install(ctypes.c_void_p(backend))
+    try:
+        yield
+    finally:
+        _on_the_cpu.pop()
+        install(ctypes.c_void_p(_on_the_cpu[-1]))
+
+
+@contextlib.contextmanager
+def simulated(name, device_type="cpu"):
+    """Has a GPU backend serve the tensors of another device."""
+    missing = backends.missing
+    with (
+        mock.patch.dict(backends.DEVICE_TYPES, {name: device_type}),
+        mock.patch.object(
+            backends, "missing", lambda each, *gpu: None if each == name else missing(each, *gpu)
+        ),
+    ):
+        backends.selects_cpp_ops.cache_clear()
+        try:
+            yield
+        finally:
+            backends.selects_cpp_ops.cache_clear()
+
+
+def cuda_library():
+    """The one whose kernels the label `cuda` runs."""
+    return libraries.cuda().functions if GPU else ctypes.CDLL(builds.cuda_for_host(SANITIZED))
+
+
+@contextlib.contextmanager
+def cuda_on_the_host(library):
+    backend = library_backend(library.pe_cuda_backend)
+    with simulated("cuda"), behind_the_cpu_ops(backend), pe.use_backend("cuda"):
+        yield
 
 
 def _cpp(variant, stack):
     if os.environ.get("PE_KERNELS_TEST_ARM"):
-        return arm.EmulatedArm()
-    stack.enter_context(mock.patch.dict(os.environ, {"PE_KERNELS_ISA": variant} if variant else {}))
-    backend = cpp.Cpp(builds.sanitized_cpu() if SANITIZED else cpp.BACKEND.library.path)
-    if variant and backend.instruction_set() != variant:
-        pytest.skip(f"this processor lacks {variant}")
-    return backend
+        stack.enter_context(behind_the_cpu_ops(library_backend(arm.proxy().pe_arm_backend)))
+    elif variant and not libraries.cpu.problem:
+        backend = library_backend(libraries.cpu.functions.pe_cpu_backend, variant.encode())
+        if ctypes.c_char_p.from_address(backend).value != variant.encode():  # its name
+            pytest.skip(f"this processor lacks {variant}")
+        stack.enter_context(behind_the_cpu_ops(backend))
 
 
 def _cuda(variant, stack):
-    if GPU:
-        return cuda.BACKEND
-    stack.enter_context(mock.patch.dict(os.environ, PE_HOST_ORDER=variant or "forward"))
-    return HostCuda(builds.cuda_for_host(SANITIZED))
+    if not GPU:
+        if libraries.cpu.problem:
+            builds.lacking(libraries.cpu.problem)
+        stack.enter_context(mock.patch.dict(os.environ, PE_HOST_ORDER=variant or "forward"))
+        stack.enter_context(cuda_on_the_host(cuda_library()))
 
 
 def _triton(variant, stack):
     if GPU:
-        return triton.BACKEND
+        return
     if importlib.util.find_spec("triton") is None:
         builds.lacking("Triton is not installed")
     from tests.support import interpreter
 
     stack.enter_context(interpreter.adjusted())
-    return InterpretedTriton()
+    stack.enter_context(simulated("triton"))
+    stack.enter_context(mock.patch("pe_kernels.ops.common.triton.launch.USES_PTX", False))
 
 
-STAND_INS = {
-    "reference": lambda variant, stack: backends.get("reference"),
-    "cpp": _cpp,
-    "cuda": _cuda,
-    "triton": _triton,
-}
+SET_UP = {"reference": lambda variant, stack: None, "cpp": _cpp, "cuda": _cuda, "triton": _triton}
 
 
 @contextlib.contextmanager
-def activate(label, backend=None):
+def activate(label):
     """Force the backend of a label in MAIN or VARIANTS, and give the device for its tensors."""
     if label not in MAIN + VARIANTS:
         raise ValueError(f"label must be one of {MAIN + VARIANTS}, got {label!r}")
     name, _, variant = label.partition("-")
     with contextlib.ExitStack() as stack:
-        backend = backend or STAND_INS[name](variant, stack)
-        if problem := backend.missing():
+        SET_UP[name](variant, stack)
+        if problem := backends.missing(name):
             builds.lacking(problem)
-        stack.enter_context(mock.patch.dict(backends.loaded, {name: backend}))
-        stack.callback(plans.forget)
-        plans.forget()
         stack.enter_context(pe.use_backend(name))
-        on_gpu = backend.device_type == "cuda" or variant == "gpu"
+        on_gpu = backends.DEVICE_TYPES.get(name) == "cuda" or variant == "gpu"
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
 
-def launching_on_meta():
-    """Sends meta tensors to the backend, as if they had memory, to lay out calls of any size."""
-    return mock.patch.multiple(private, ODD_KEYS=0, address=lambda x: 2**48 + x.data_ptr())
+@contextlib.contextmanager
+def tuned(library, name, value):
+    """Sets a variable of a library for a while."""
+    variable = ctypes.c_int64.in_dll(library, name)
+    usual, variable.value = variable.value, value
+    try:
+        yield
+    finally:
+        variable.value = usual
 
 
 def current():

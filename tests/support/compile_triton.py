@@ -105,7 +105,7 @@ def main(target, dtypes):
             for y in (*options(dtype), *norm_options(dtype)):
                 y.sum().backward()
         in_place(torch.bfloat16)
-    kernels = {"add", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
+    kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
     assert {launch.name for launch in launches} == kernels | {"sort_tiles", "merge_tiles"}
     with no_gpu_driver.compiling_for(target, "meta") as large:
         sizes(large, target)

@@ -30,9 +30,11 @@ struct dim3 {
 
 constexpr int kIllegalLaunch = 9, kHang = 702, kMisaligned = 716;
 inline thread_local dim3 blockIdx, blockDim, threadIdx;
-inline thread_local int failure, launches;
+inline thread_local int failure, launches, uploads, releases;
 
 PE_EXPORT __attribute__((weak)) int pe_host_launches() { return launches; }
+PE_EXPORT __attribute__((weak)) int pe_host_uploads() { return uploads; }
+PE_EXPORT __attribute__((weak)) int pe_host_releases() { return releases; }
 
 inline float fast_sin(float x) { return std::sin(x); }
 inline float fast_cos(float x) { return std::cos(x); }
@@ -107,6 +109,19 @@ template <class Kernel>
 int can_run(Kernel*) {
   return 0;
 }
+
+inline int upload(const void* from, int64_t bytes, void*, void** copy) {
+  *copy = std::memcpy(std::malloc(bytes), from, bytes);
+  ++uploads;
+  return 0;
+}
+
+inline void release(void* copy) {
+  std::free(copy);
+  ++releases;
+}
+
+inline bool is_capturing(void*) { return std::getenv("PE_HOST_CAPTURING"); }
 
 inline const char* describe_error(int status) {
   if (status == kHang) return "a thread did not reach a barrier or a shuffle";

@@ -6,6 +6,7 @@ Instructions per element are an upper bound: the innermost loop that stores coun
 launch for that shape goes round it, and every other instruction counts once, taken or not.
 """
 
+import ctypes
 import json
 import re
 import subprocess
@@ -17,14 +18,17 @@ from pathlib import Path
 import torch
 
 import pe_kernels as pe
-from pe_kernels.backends import cuda
-from pe_kernels.core.interface import Pairing
-from pe_kernels.ops.norm_rotate_backward import NormRotateBackward, norm_rotate_backward
+from pe_kernels import libraries
+from pe_kernels.ops.rope.op import ROPE_BACKWARD
+from pe_kernels.ops.rope.schema import RopeBackwardArgs
 from tests.support import backends, builds, no_gpu_driver
+
+INTERLEAVED = 2  # kInterleaved
 
 
 def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+    """Nothing is launched, so its memory is never touched."""
+    return torch.empty(shape, dtype=dtype)
 
 
 def norm_calls(name, encoding, heads, **options):
@@ -33,10 +37,14 @@ def norm_calls(name, encoding, heads, **options):
     positions = empty(8192, 3, dtype=torch.float32) if isinstance(encoding, pe.Axial) else None
     given = {"positions": positions, "seq_dim": 1, **options}
     yield f"norm forward {name}", partial(pe.norm_rotate, q, k, encoding, *weights, **given)
-    wants = dict.fromkeys(("wants_q_weight", "wants_k", "wants_k_weight"), True)
-    fields = {"offsets": None, "offset": 0, "encoding": encoding._text, **wants, **given}
-    call = NormRotateBackward(q, k, *weights, q, k, **fields)
-    yield f"norm backward {name}", partial(norm_rotate_backward, call)
+    place = (positions, None, 0, encoding._spec, 1)
+    norm = (1e-6, 0.0, options.get("across_heads", False))
+
+    def backward():
+        args = RopeBackwardArgs(q, k, *weights, q, k, *place, *norm, [True] * 4, backends.current())
+        return ROPE_BACKWARD.run(args)
+
+    yield f"norm backward {name}", backward
 
 
 def calls():
@@ -78,7 +86,7 @@ def measure(label, sass, elements):
     total = len(code) + len(loop) * (-(-elements // stored) - 1)
     return {
         "128-bit loads": 8 * sum(bool(re.search(r"LDG\S*\.128", text)) for text in loop) >= stored,
-        # The read-only path shows as CONSTANT, and rows that are turned in place must not take it.
+        # The read-only path shows as CONSTANT, and rows that are rotated in place must not take it.
         "rows may be written": 8 * sum(bool(re.search(r"LDG\S*\.128 ", t)) for t in loop) >= stored,
         "128-bit stores": all(".128" in text for text in stores),
         "spills": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for _, text in code),
@@ -88,29 +96,28 @@ def measure(label, sass, elements):
 
 
 def of_cuda(label, call, listing):
-    backend = backends.HostCuda(builds.cuda_tiling())
-    backend.device_type = "meta"
-    with backends.activate("cuda", backend), backends.launching_on_meta():
+    library = ctypes.CDLL(builds.cuda_tiling())
+    with backends.cuda_on_the_host(library):
         call()
-    lean, other_kernel, pairing, walk = map(backend.library.functions.show_tiling, range(4))
-    assert lean
-    adjacent = int(pairing == Pairing.INTERLEAVED)
+    is_fast_path, other_kernel, pairing, rows_per_thread = map(library.show_tiling, range(4))
+    assert is_fast_path
+    adjacent = int(pairing == INTERLEAVED)
     if label.startswith("norm"):
         kernel = "11norm_tokens" if other_kernel else "10norm_heads"
         backward = int("backward" in label)
-        name, packets = f"{kernel}INS_8BFloat16ELNS_4FormE{adjacent}ELb{backward}E", 2
+        name, packets = f"{kernel}INS_8BFloat16ELNS_11SliceLayoutE{adjacent}ELb{backward}E", 2
     elif label.startswith("rotary"):
         name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2
     else:
-        term = "11CountedTerm" if other_kernel else "10SharedTerm"
+        position_row = "19CountingPositionRow" if other_kernel else "17SharedPositionRow"
         flags = f"ELb{other_kernel}ELb{int('dropout' in label)}E"
-        name, packets = f"3addINS_8BFloat16ELi8ELNS_6SourceE1ENS_{term}ILi8EE{flags}", 1
+        name, packets = f"3addINS_8BFloat16ELi8ELNS_9RowSourceE1ENS_{position_row}ILi8EE{flags}", 1
     (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
-    return measure(label, sass, 8 * packets * walk)
+    return measure(label, sass, 8 * packets * rows_per_thread)
 
 
 def of_triton(label, call):
-    with no_gpu_driver.compiling_for("sm_90", "meta") as launches:
+    with no_gpu_driver.compiling_for("sm_90") as launches:
         outputs = call()
     outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
     launch, *_ = launches  # a second adds up the partial sums of a weight
@@ -124,7 +131,7 @@ def of_triton(label, call):
 
 def report():
     rows = {f"triton {name}": of_triton(name, call) for name, call in calls()}
-    library = cuda.BACKEND.library.path
+    library = libraries.cuda().path
     if library.exists() and "sm_90" in cuobjdump("-lelf", library):
         listing = cuobjdump("-sass", "-arch", "sm_90", library)
         rows |= {f"cuda {name}": of_cuda(name, call, listing) for name, call in calls()}

@@ -6,12 +6,15 @@ Import this in a process of its own: interpreted and compiled kernels cannot sha
 import contextlib
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"
 
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+import pe_kernels as pe
+from pe_kernels.ops.common.op import Op
 from tests.support import backends
 
 TARGETS = {
@@ -61,7 +64,12 @@ def compiling_for(name, device_type="cpu"):
     """Send calls to the Triton backend, and give the list that its launches are added to."""
     stand_in = _Driver(name)
     driver.set_active(stand_in)
-    backend = backends.InterpretedTriton()
-    backend.ptx, backend.device_type = name != "gfx942", device_type
-    with backends.activate("triton", backend), backends.launching_on_meta():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backends.simulated("triton", device_type))
+        stack.enter_context(pe.use_backend("triton"))
+        stack.enter_context(
+            mock.patch("pe_kernels.ops.common.triton.launch.USES_PTX", name != "gfx942")
+        )
+        if device_type == "meta":  # as if such tensors had memory, to lay out calls of any size
+            stack.enter_context(mock.patch.object(Op, "_below_autograd", Op._compute))
         yield stand_in.launches

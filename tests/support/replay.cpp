@@ -1,51 +1,213 @@
-// Runs one call of the CPU kernel that its argument names, for processors that Python is not on.
+// Runs the CPU kernels on a processor that Python is not on.
 //
-// In: blobs, each a size, an offset and the bytes. They are the options, the sizes, the buffers,
-// and then the storage for each field of the buffers, empty where it has none. Out: the status,
-// then those storages again.
+// With PE_PROXY, it is a backend for the ops. That writes a call and all the memory that it points
+// to into a file, runs PE_REPLAY_PROGRAM on the file under qemu, and copies the outputs back.
+// Without it, it is that program.
 
-#include <cstdio>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <vector>
 
-#include "arguments.h"
+#include "common.h"
 
-std::vector<std::vector<char>> blobs;
+using namespace pe;
 
-template <class Options, class Sizes, class Buffers>
-int run(int (*kernel)(const Options*, const Sizes*, const Buffers*, const pe::Target*)) {
-  const pe::Target target{};
-  return kernel(reinterpret_cast<Options*>(blobs[0].data()),
-                reinterpret_cast<Sizes*>(blobs[1].data()),
-                reinterpret_cast<Buffers*>(blobs[2].data()), &target);
+enum Kernel : int64_t { kEncode, kEmbedBackward, kNormRotate, kNormRotateBackward };
+
+// The start of the file. In the file, a pointer is an offset from there.
+struct Call {
+  Kernel kernel;
+  int64_t bytes, status;
+  Geometry g;
+  Buffers io;
+  EmbedBackward backward;
+  Norm norm;
+};
+
+struct Axis {
+  int64_t size, stride;
+};
+
+// From the first element of a strided tensor to just past its last.
+int64_t extent(int64_t type, std::initializer_list<Axis> axes) {
+  int64_t last = 0;
+  for (const Axis& axis : axes) last += (axis.size - 1) * axis.stride;
+  return (last + 1) * (type == kInt64 || type == kFloat64 ? 8
+                       : type == kInt32                   ? 4
+                                                          : element_size(type));
 }
+
+// A pointer in a call, and the memory behind it.
+struct Buffer {
+  void* field;
+  int64_t bytes;
+  bool is_written = false;
+
+  char* get() const {
+    char* pointer;
+    std::memcpy(&pointer, field, sizeof pointer);
+    return pointer;
+  }
+  void set(char* pointer) const { std::memcpy(field, &pointer, sizeof pointer); }
+};
+
+void add_positions(std::vector<Buffer>* all, Geometry& g, Buffers& io, int64_t batch,
+                   int64_t tokens) {
+  const Axis axes{g.axes, g.position_axis};
+  all->insert(
+      all->end(),
+      {{&io.positions,
+        extent(g.position_type, {{batch, g.position_batch}, {g.length, g.position_seq}, axes})},
+       {&io.offsets, extent(g.offset_type, {{batch, g.offset_batch}, {g.length, g.offset_seq}})},
+       {&io.freqs, 4 * kNumFields * g.num_freqs},
+       {&io.seed, 8},
+       {&io.token_numbers, 8 * tokens},
+       {&io.scales, 4}});
+}
+
+void add_encode(std::vector<Buffer>* all, Geometry& g, Buffers& io) {
+  const Axis channels{g.width, 1};
+  add_positions(all, g, io, g.tensors[0].batch, g.tensors[0].batch * g.tensors[0].heads * g.length);
+  all->push_back({&io.table, extent(g.table_type, {{g.table_rows, g.table_stride}, channels})});
+  for (int n = 0; n < 2; ++n) {
+    const TensorDesc& x = g.tensors[n];
+    const Axis batch{x.batch, x.in_batch}, seq{g.length, x.in_seq}, head{x.heads, x.in_head};
+    if (n == 0 && io.ids) {
+      all->push_back({&io.ids, extent(g.id_type, {batch, seq, head})});
+      all->push_back({&io.in[0], extent(g.type, {{g.rows, g.row_stride}, channels})});
+    } else {
+      all->push_back({&io.in[n], extent(g.type, {batch, seq, head, channels})});
+    }
+    const int64_t out = extent(
+        g.type, {{x.batch, x.out_batch}, {g.length, x.out_seq}, {x.heads, x.out_head}, channels});
+    all->push_back({&io.out[n], out, true});
+  }
+}
+
+void add_embed_backward(std::vector<Buffer>* all, EmbedBackward& a) {
+  const Axis outer{a.tokens / a.middle / a.inner, a.outer_stride}, channels{a.g.width, 1};
+  add_positions(all, a.g, a.io, a.batch, a.tokens);
+  all->insert(
+      all->end(),
+      {{&a.io.ids, extent(a.g.id_type, {{a.tokens, 1}})},
+       {&a.grad, extent(a.g.type,
+                        {outer, {a.middle, a.middle_stride}, {a.inner, a.inner_stride}, channels})},
+       {&a.out, extent(a.out_type, {{a.num_rows * a.g.width, 1}}), true},
+       {&a.scales, 4}});
+}
+
+void add_norm(std::vector<Buffer>* all, Norm& a) {
+  add_positions(all, a.g, a.io, a.tensors[0].batch, 0);
+  for (NormTensor& x : a.tensors) {
+    const auto rows = [&](int64_t batch, int64_t seq, int64_t head) {
+      return extent(a.g.type, {{x.batch, batch}, {x.length, seq}, {x.heads, head}, {a.g.width, 1}});
+    };
+    all->insert(
+        all->end(),
+        {{&x.in, rows(x.in_batch, x.in_seq, x.in_head)},
+         {&x.grad, rows(x.grad_batch, x.grad_seq, x.grad_head)},
+         {&x.out, rows(x.out_batch, x.out_seq, x.out_head), true},
+         {&x.weight, extent(x.weight_type, {{x.weight_rows, x.weight_stride}, {a.g.width, 1}})},
+         {&x.weight_out, extent(x.weight_type, {{x.weight_rows * a.g.width, 1}}), true},
+         {&x.partials, 4 * x.partial_rows * a.g.width}});
+  }
+}
+
+// Those that are not null, by address.
+std::vector<Buffer> buffers_of(Call& call) {
+  std::vector<Buffer> all;
+  if (call.kernel == kEncode) {
+    add_encode(&all, call.g, call.io);
+  } else if (call.kernel == kEmbedBackward) {
+    add_embed_backward(&all, call.backward);
+  } else {
+    add_norm(&all, call.norm);
+  }
+  all.erase(std::remove_if(all.begin(), all.end(), [](Buffer each) { return !each.get(); }),
+            all.end());
+  std::sort(all.begin(), all.end(), [](Buffer a, Buffer b) { return a.get() < b.get(); });
+  return all;
+}
+
+char* map(int file, int64_t bytes) {
+  return static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+}
+
+#ifdef PE_PROXY
+
+int replay(Call call) {
+  // Buffers that overlap do so in the file too, and each keeps its alignment.
+  const std::vector<Buffer> buffers = buffers_of(call);
+  std::vector<char*> originals;
+  char* end = nullptr;
+  call.bytes = sizeof call;
+  for (const Buffer& each : buffers) {
+    char* const begin = originals.emplace_back(each.get());
+    if (begin >= end) {
+      call.bytes = divide_up(call.bytes, 64) * 64 + reinterpret_cast<uintptr_t>(begin) % 64;
+      end = begin;
+    }
+    each.set(reinterpret_cast<char*>(call.bytes - (end - begin)));
+    call.bytes += max(0, begin + each.bytes - end);
+    end = std::max(end, begin + each.bytes);
+  }
+  const int file = memfd_create("replay", 0);
+  if (ftruncate(file, call.bytes)) std::abort();
+  char* const memory = map(file, call.bytes);
+  const auto in_file = [&](size_t n) {
+    return memory + reinterpret_cast<intptr_t>(buffers[n].get());
+  };
+  std::memcpy(memory, &call, sizeof call);
+  for (size_t n = 0; n < buffers.size(); ++n)
+    std::memcpy(in_file(n), originals[n], buffers[n].bytes);
+
+  std::string qemu = "qemu-aarch64", number = std::to_string(file);
+  char* const command[] = {qemu.data(), std::getenv("PE_REPLAY_PROGRAM"), number.data(), nullptr};
+  pid_t child;
+  int ending;
+  if (posix_spawnp(&child, command[0], nullptr, nullptr, command, environ)) std::abort();
+  if (waitpid(child, &ending, 0) != child || ending != 0) std::abort();
+
+  for (size_t n = 0; n < buffers.size(); ++n) {
+    if (buffers[n].is_written) std::memcpy(originals[n], in_file(n), buffers[n].bytes);
+  }
+  const int status = reinterpret_cast<Call*>(memory)->status;
+  munmap(memory, call.bytes);
+  close(file);
+  return status;
+}
+
+PE_EXPORT const Backend* pe_arm_backend() {
+  static const Backend backend{
+      "arm",
+      [](const Geometry& g, const Buffers& io, void*) { return replay({kEncode, 0, 0, g, io}); },
+      [](const EmbedBackward& a, void*) { return replay({kEmbedBackward, 0, 0, {}, {}, a}); },
+      [](const Norm& a, void*) { return replay({kNormRotate, 0, 0, {}, {}, {}, a}); },
+      [](const Norm& a, void*) { return replay({kNormRotateBackward, 0, 0, {}, {}, {}, a}); }};
+  return &backend;
+}
+
+#else
 
 int main(int, char** arguments) {
-  constexpr size_t kStructs = 3;
-  for (int64_t place[2]; fread(place, 8, 2, stdin) == 2;) {
-    std::vector<char>& blob = blobs.emplace_back(place[0]);
-    if (fread(blob.data(), 1, blob.size(), stdin) != blob.size()) return 1;
-    if (blobs.size() > kStructs && !blob.empty()) {
-      const char* const address = blob.data() + place[1];
-      std::memcpy(blobs[2].data() + 8 * (blobs.size() - 1 - kStructs), &address, 8);
-    }
-  }
-  const std::string name = arguments[1];
-  int64_t status;
-  if (name == "encode") {
-    status = run(pe::pe_encode);
-  } else if (name == "sum_rows") {
-    status = run(pe::pe_sum_rows);
-  } else if (name == "norm_rotate") {
-    status = run(pe::pe_norm_rotate);
-  } else if (name == "norm_rotate_backward") {
-    status = run(pe::pe_norm_rotate_backward);
-  } else {
-    return 2;
-  }
-  fwrite(&status, 8, 1, stdout);
-  for (size_t i = kStructs; i < blobs.size(); ++i) {
-    fwrite(blobs[i].data(), 1, blobs[i].size(), stdout);
-  }
+  const int file = std::atoi(arguments[1]);
+  char* const memory = map(file, lseek(file, 0, SEEK_END));
+  Call& call = *reinterpret_cast<Call*>(memory);
+  for (const Buffer& each : buffers_of(call))
+    each.set(memory + reinterpret_cast<intptr_t>(each.get()));
+  const Backend& backend = *pe_cpu_backend("baseline");
+  if (call.kernel == kEncode) call.status = backend.encode(call.g, call.io, nullptr);
+  if (call.kernel == kEmbedBackward) call.status = backend.embed_backward(call.backward, nullptr);
+  if (call.kernel == kNormRotate) call.status = backend.norm_rotate(call.norm, nullptr);
+  if (call.kernel == kNormRotateBackward)
+    call.status = backend.norm_rotate_backward(call.norm, nullptr);
 }
+
+#endif

@@ -256,6 +256,6 @@ def fsdp_over_a_patched_model(mesh):
     with tiny.Ops() as ops:
         for each in (model, single):
             each(tiny.ids())[0].sin().sum().backward()
-    assert ops.names.count("norm_rotate") == 2
+    assert ops.names.count("normed rope") == 2
     for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
         tiny.assert_same(ours.grad.full_tensor(), theirs.grad)

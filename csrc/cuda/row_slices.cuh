@@ -1,0 +1,75 @@
+// A channel slice of pairs that loads, rotates and stores its part of a row.
+#pragma once
+
+#include "pairs.cuh"
+
+namespace pe {
+
+// The first two move whole, aligned packets. kElementwise moves single elements, and so takes any
+// width, alignment and pairing.
+enum SliceLayout { kHalfPackets, kInterleavedPackets, kElementwise };
+
+// A slice's elements of one row, as they lie in memory. Those past the slice's end are zero.
+template <class T, int V>
+struct Fragment {
+  Packet<T, V> packets[2];
+
+  PE_METHOD void unpack(float* values) const {
+    PE_UNROLL for (int j = 0; j < 2 * V; ++j) values[j] = packets[j / V][j % V];
+  }
+};
+
+template <class T, SliceLayout kLayout>
+struct RowSlice : PairSlice {
+  static constexpr int V = kPacketSize<T>, N = 2 * V;
+  bool active;
+
+  PE_METHOD RowSlice(const Geometry& g, int slice, int num_slices)
+      : PairSlice(find_slice<V>(g, slice < num_slices ? slice : 0)), active(slice < num_slices) {}
+
+  PE_METHOD int channel(int j) const { return (j < V ? first : second) + j % V; }
+  PE_METHOD bool has(int j) const { return kLayout != kElementwise || j % V < counts[j / V]; }
+
+  template <bool kReadOnly = true, class Element>
+  PE_METHOD Fragment<Element, V> load(const Element* row, bool wanted = true) const {
+    Fragment<Element, V> fragment{};
+    if (!wanted) return fragment;
+    if constexpr (kLayout != kElementwise) {
+      fragment.packets[0].template load<kReadOnly>(row + first);
+      fragment.packets[1].template load<kReadOnly>(row + second);
+    } else {
+      constexpr int kPerWord = 4 / sizeof(Element);
+      PE_UNROLL for (int j = 0; j < N; ++j) {
+        uint32_t bits = 0;
+        if (has(j)) read<sizeof(Element), kReadOnly>(row + channel(j), &bits);
+        fragment.packets[j / V].words[j % V / kPerWord] |= bits << 16 * (j % kPerWord);
+      }
+    }
+    return fragment;
+  }
+
+  template <class Element>
+  PE_METHOD void store(Element* row, const float* values) const {
+    constexpr int kPiece = kLayout == kElementwise ? 1 : V;
+    PE_UNROLL for (int j = 0; j < N; j += kPiece) {
+      if (has(j)) Packet<Element, kPiece>::store(row + channel(j), values + j);
+    }
+  }
+
+  PE_METHOD void compute_cos_sin(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
+                                 float* cos, float* sin) const {
+    constexpr Positions kPositions = kLayout == kElementwise ? kDoubles : kFloats;
+    pe::compute_cos_sin<V, kPositions, kLayout == kElementwise>(g, io, b, s, *this, cos, sin);
+  }
+
+  PE_METHOD void rotate(float* values, const float* cos, const float* sin) const {
+    if (!is_rotated) return;
+    if (kLayout == kElementwise ? interleaved : kLayout == kInterleavedPackets) {
+      pe::rotate_pairs<V, true>(values, cos, sin);
+    } else {
+      pe::rotate_pairs<V, false>(values, cos, sin);
+    }
+  }
+};
+
+}  // namespace pe

@@ -1,0 +1,191 @@
+// What the ops in torch/ hand to the kernels of a backend. It holds nothing of torch.
+//
+// Sizes and strides count elements. The ops have checked all that does not depend on a tensor's
+// values. Kernels check ids, and the rows of a learned table.
+#pragma once
+
+#include <cstdint>
+
+#define PE_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace pe {
+
+constexpr int kMaxSegments = 16, kMaxAxes = 16;
+
+enum Type : int { kAbsent, kFloat32, kBfloat16, kFloat16, kFloat64, kInt32, kInt64 };
+enum Kind : int { kNone, kSinusoidal, kRotary, kLearned, kNormalized };
+enum Pairing : int { kCopy, kHalf, kInterleaved };
+
+// What a kernel returns. Positive values are CUDA's errors.
+enum Status : int { kOk = 0, kBadId = -1, kBadPosition = -2, kNoMemory = -3 };
+
+// The rows of the frequency table. Each has num_freqs 32-bit entries, padded with zeros: one for
+// each pair of a rotation, or for each channel of a sinusoid.
+enum Field : int {
+  kIncrementLow,  // of the phase from one position to the next, in 2^-64 turns
+  kIncrementHigh,
+  kPhase,  // at position 0, in 2^-32 turns
+  kGain,
+  kRate,  // in turns, for the fraction of a position
+  kAxis,
+  kNumFields
+};
+
+// Adjacent channels that a rotation pairs in one way, or copies.
+struct Segment {
+  int64_t pairing, channel, width;
+  int64_t first_freq;  // the index of its first pair in the frequency table
+};
+
+// An input and its output, as (batch, seq, head, channels). All heads share a position. With ids,
+// the `in_` strides step through the ids. A batch of 0 stands for no tensor.
+struct TensorDesc {
+  int64_t batch, heads;
+  int64_t in_batch, in_seq, in_head;
+  int64_t out_batch, out_seq, out_head;
+};
+
+// Every number of a call but its offset.
+struct Geometry {
+  int64_t kind, type, width;
+  int64_t position_type, offset_type, axes;
+  int64_t num_freqs;
+  int64_t unit_gain;  // every gain is 1
+  int64_t inverse;    // rotate by the negated angle
+  int64_t num_segments;
+  Segment segments[kMaxSegments];
+  int64_t given_out;  // the outputs are the caller's: each may be its input, and have any strides
+
+  int64_t length;
+  int64_t counting;                                     // the index along seq is the position
+  int64_t position_batch, position_seq, position_axis;  // strides
+  int64_t offset_batch, offset_seq;
+
+  int64_t rows, row_stride;  // of the weight
+  int64_t unencoded_id;      // whose tokens get no position, or -1
+  int64_t table_rows, table_stride;
+
+  TensorDesc tensors[2];
+  int64_t id_type, table_type;
+  float scale;
+  float ramp_length;   // of a normalized encoding
+  int32_t drop_below;  // with a seed, an element whose 16 random bits are below this is dropped
+  float kept_factor;
+};
+
+// A tensor that the call does not have is null.
+struct Buffers {
+  const void* in[2];  // with ids, in[0] is the weight
+  void* out[2];
+  const void *ids, *table, *positions, *offsets;
+  const uint32_t* freqs;
+  const uint64_t* seed;
+  // In the output's memory order. Without them, a token's number is its place in that order.
+  const uint64_t* token_numbers;
+  const float* scales;  // if not null, stands for the scale
+  int64_t offset;
+};
+
+// q or k of a norm. Without a rotation their lengths may differ. In backward, `out` is the gradient
+// of `in`, and either output may be null.
+struct NormTensor {
+  int64_t batch, length, heads;
+  int64_t weight_rows, weight_stride;  // one row, or one for each head
+  int64_t in_batch, in_seq, in_head;
+  int64_t out_batch, out_seq, out_head;
+  int64_t grad_batch, grad_seq, grad_head;
+  // Of scratch for the weight's gradient. A chunk takes weight_rows, or across heads one for each.
+  int64_t partial_rows;
+  const void *in, *weight, *grad;
+  void *out, *weight_out;
+  float* partials;
+  int64_t weight_type;
+};
+
+struct Norm {
+  Geometry g;  // with io, describes the positions and the rotation
+  Buffers io;
+  NormTensor tensors[2];
+  float eps, weight_offset;
+  bool across_heads;
+};
+
+// The gradient of a lookup. Its ids and token numbers are contiguous.
+struct EmbedBackward {
+  // Token t's gradient is the row at (t / inner / middle, t / inner % middle, t % inner).
+  int64_t tokens, middle, inner;
+  int64_t outer_stride, middle_stride, inner_stride;
+  // Its position is at (t / batch_step % batch, t / seq_step % length).
+  int64_t batch, batch_step, seq_step;
+  int64_t shift, chunks;  // a GPU sums the tokens, sorted by id, in chunks of 2^shift
+  Geometry g;             // with io, describes the rows, their dropout and their rotation
+  Buffers io;
+  int64_t out_type, num_rows;
+  int64_t skipped_id;  // whose row stays zero, or -1
+  const void* grad;
+  void* out;
+  float scale;
+  const float* scales;  // if not null, stands for it
+
+  // For a GPU, which reads the ids only as sort_ids leaves them.
+  const int64_t *sorted_ids, *order, *starts;
+  float* partials;  // two rows a chunk: for the id that it continues, and the one it leaves open
+};
+
+constexpr int kMaxTile = 4096, kMaxTiles = 16;  // a GPU sorts this many ids by its own kernels
+
+// Sorts tokens by id, stably. A bad id stays bad.
+struct SortIds {
+  int64_t id_type, num_rows, tokens;
+  int64_t tile, tiles;  // a tile is a power of two
+  const void* ids;
+  int64_t* sorted_ids;
+  int64_t* order;   // the token at each place
+  int64_t* starts;  // row r has the places from starts[r] up to starts[r + 1]
+  int64_t* keys;    // scratch: each tile sorted, and filled up with keys above all others
+};
+
+// What a GPU backend has beside its kernels. All of it works on the thread's current device.
+struct GpuFunctions {
+  int (*sort_ids)(const SortIds&, void* stream);
+  // For more ids than that takes, torch sorts them between these two. The first leaves them in 32
+  // bits, and the second takes them in order and fills sorted_ids and starts.
+  int (*narrow_ids)(const SortIds&, int32_t* narrowed, void* stream);
+  int (*find_starts)(const SortIds&, void* stream);
+
+  // Returns once the copy is whole. Its memory is not torch's, so no CUDA graph's pool holds it.
+  int (*upload)(const void* from, int64_t bytes, void* stream, void** copy);
+  void (*release)(void* copy);  // waits for the kernels that read it
+  bool (*is_capturing)(void* stream);
+  const char* (*describe_error)(int status);
+};
+
+// Each kernel returns a Status.
+struct Backend {
+  const char* name;
+  int (*encode)(const Geometry&, const Buffers&, void* stream);  // lookup, then add or rotate
+  int (*embed_backward)(const EmbedBackward&, void* stream);
+  int (*norm_rotate)(const Norm&, void* stream);
+  int (*norm_rotate_backward)(const Norm&, void* stream);
+  const GpuFunctions* gpu;  // null for a CPU
+};
+
+// The best that the processor has, up to the instruction set of that name. Null for no such name.
+PE_EXPORT const Backend* pe_cpu_backend(const char* instruction_set);
+
+// torch_get_num_threads and torch_parallel_for, for the CPU kernels. Both return 0 for success.
+using CountThreads = int32_t (*)(uint32_t*);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*work)(int64_t begin, int64_t end, void*), void* context);
+PE_EXPORT void pe_use_threads(CountThreads, ParallelFor);
+
+PE_EXPORT const Backend* pe_cuda_backend();
+
+// The checksum of this file that a library was built with.
+PE_EXPORT int64_t pe_interface_checksum();
+
+// Sends the ops' calls on CPU or on CUDA tensors to a backend. Null restores the default.
+PE_EXPORT void pe_set_cpu_backend(const Backend*);
+PE_EXPORT void pe_set_cuda_backend(const Backend*, int64_t interface_checksum);
+
+}  // namespace pe

@@ -1,0 +1,97 @@
+// A torch tensor of up to four dims, and the checks of one.
+//
+// A failed check throws std::invalid_argument, which Python sees as ValueError.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <memory>
+#include <string>
+
+#include "../common.h"
+#include "stable_abi.h"
+
+namespace pe {
+
+constexpr int kMaxDims = 4;
+using Dims = std::array<int64_t, kMaxDims>;
+
+// Throws std::runtime_error if a function of the stable ABI has failed.
+void check_status(int32_t status, const char* what);
+
+// kAbsent for a dtype that no kernel reads.
+Type type_of(int32_t dtype);
+int32_t dtype_of(Type type);
+static inline bool is_kernel_float(Type type) {
+  return type == kFloat32 || type == kBfloat16 || type == kFloat16;
+}
+
+[[noreturn]] void refuse(const std::string& message);
+
+// A default one stands for None, and has null data.
+class Tensor {
+ public:
+  Tensor() = default;
+  Tensor(AtenTensorOpaque* owned, const char* name) noexcept;
+
+  explicit operator bool() const { return handle_ != nullptr; }
+  AtenTensorOpaque* handle() const { return handle_.get(); }
+  StableIValue release() { return reinterpret_cast<StableIValue>(handle_.release()); }
+
+  int64_t width() const { return sizes[dim - 1]; }
+  int64_t numel() const { return sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
+  int64_t itemsize() const;
+  bool is_cpu() const;
+  bool is_integer() const;
+  bool has_shape(std::initializer_list<int64_t> shape) const;
+  bool has_shape_of(const Tensor& other) const { return dim == other.dim && sizes == other.sizes; }
+  bool has_dense_channels() const { return strides[dim - 1] == 1 || width() == 1; }
+  // Whether it is dense with its dims in this order, outermost first.
+  bool is_dense_in(const Dims& order) const;
+  // Its dims, outermost first, with the channels last. Broadcast and unit dims keep their place.
+  Dims memory_order() const;
+
+  const void* data() const;
+  void* mutable_data() const;
+
+  // Throws "<name> must <allowed>, got <this tensor>".
+  void require(bool condition, const char* allowed) const {
+    if (!condition) refuse(allowed);
+  }
+  [[noreturn]] void refuse(const std::string& allowed) const;
+  // That it has at most four dims, is on the device of `first`, and has its memory. Every tensor
+  // passes this before anything else is read of it.
+  void check(const Tensor& first) const;
+
+  // New tensors on its device.
+  Tensor new_empty(int64_t dim, const Dims& sizes, const Dims& order, int32_t dtype) const;
+  Tensor new_empty(std::initializer_list<int64_t> shape, Type type) const;
+  Tensor empty_like() const { return new_empty(dim, sizes, memory_order(), dtype); }
+  Dims strides_of_empty_like() const;
+  Tensor view(int64_t dim, const Dims& sizes, const Dims& strides) const;
+  void zero() const;
+
+  // Each of these replaces it with a copy, if the kernels cannot read it as it is.
+  void make_channels_dense();
+  void make_contiguous();
+  void widen();  // to 32 bits, for positions and offsets
+
+  const char* name = "";
+  int64_t dim = 0;
+  Dims sizes{1, 1, 1, 1}, strides{};  // a stride is 0 where the size is 1
+  Type type = kAbsent;
+  int32_t dtype = 0, device_type = 0, device_index = 0;
+
+ private:
+  struct Delete {
+    void operator()(AtenTensorOpaque* handle) const { aoti_torch_delete_tensor_object(handle); }
+  };
+
+  Tensor copy(const Dims& order, int32_t dtype) const;
+
+  std::unique_ptr<AtenTensorOpaque, Delete> handle_;
+};
+
+constexpr Dims kRowMajor{0, 1, 2, 3};
+
+}  // namespace pe

@@ -1,0 +1,1 @@
+"""``add``: scale rows, add a sinusoid, a learned row, a ramp or nothing, and drop out."""

@@ -1,0 +1,200 @@
+"""Where the tokens of a call are: the arguments that every op with positions takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pe_kernels.core import checks, symbols
+from pe_kernels.core.checks import INT64_MAX, INT64_MIN
+from pe_kernels.core.spec import field, parse
+
+SCHEMA = "Tensor? positions, Tensor? offsets, SymInt offset, str spec, int? seq_dim"
+
+
+class PositionArgs(Protocol):
+    @property
+    def positions(self) -> Tensor | None: ...
+    @property
+    def offsets(self) -> Tensor | None:
+        """A user's ``offset``, if that is a tensor."""
+
+    @property
+    def offset(self) -> int: ...
+    @property
+    def spec(self) -> str:
+        """The encoding, as ``core/spec.py`` writes it."""
+
+    @property
+    def seq_dim(self) -> int | None: ...
+
+
+class Tokens(NamedTuple):
+    shape: tuple[int, ...]  # of the output, without its channels
+    seq: int  # the sequence dim, as an index into shape
+    positions: Tensor | None
+    offsets: Tensor | None
+    offset: int
+    axes: int | None  # the size of the positions' last dim, if that is one of axes
+
+    @staticmethod
+    def of_ids(ids: Tensor, args: PositionArgs) -> "Tokens":
+        return Tokens._of(tuple(ids.shape), ids.dim(), args)
+
+    @staticmethod
+    def of_rows(x: Tensor, args: PositionArgs) -> "Tokens":
+        return Tokens._of(tuple(x.shape[:-1]), x.dim(), args)
+
+    @staticmethod
+    def _of(shape: tuple[int, ...], rank: int, args: PositionArgs) -> "Tokens":
+        seq = len(shape) - 1 if args.seq_dim is None else args.seq_dim % (rank or 1)
+        axes = field(args.spec, "num_axes")
+        return Tokens(shape, seq, args.positions, args.offsets, args.offset, axes)
+
+    @property
+    def batch(self) -> int:
+        """The first dim that is not the sequence. A one-dim ``shape`` does not have it."""
+        return 1 if self.seq == 0 else 0
+
+    def position_dims(self) -> Sequence[int]:
+        """The dims of ``shape`` that the dims of ``positions`` stand for."""
+        if self.positions is None:
+            return (self.seq,)
+        rank = self.positions.dim() - (self.axes is not None)
+        if rank == 1:
+            return (self.seq,)
+        if rank == 2:
+            return (0, self.seq or 1)
+        return range(rank)
+
+    def spread(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """Positions and offsets as views that broadcast against ``(*shape, axes)``."""
+        rank, dims = len(self.shape), self.position_dims()
+        positions, offsets = self.positions, self.offsets
+        if positions is None:
+            positions = torch.arange(self.shape[self.seq], device=device)
+        if self.axes is None:
+            positions = positions.unsqueeze(-1)
+        for dim in range(rank):
+            if dim not in dims:
+                positions = positions.unsqueeze(dim)
+        if offsets is not None:
+            shape = [1] * (rank + 1)
+            shape[self.batch] = offsets.numel()
+            offsets = offsets.view(shape)
+        return positions, offsets
+
+    def one_by_one(self, device: torch.device) -> "Tokens":
+        """The same tokens, in row-major order, as a batch of one-token sequences."""
+        positions, offsets = self.spread(device)
+        tail = () if self.axes is None else (self.axes,)
+        positions = positions.expand(*self.shape, -1).reshape(-1, 1, *tail)
+        if offsets is not None:
+            offsets = offsets.expand(*self.shape, 1).reshape(-1)
+        return Tokens((positions.shape[0], 1), 1, positions, offsets, self.offset, self.axes)
+
+    def integers(self, device: torch.device) -> Tensor:
+        """Each token's integer position, broadcastable against ``shape``."""
+        positions, offsets = self.spread(device)
+        total = positions.long() + self.offset
+        return (total if offsets is None else total + offsets).squeeze(-1)
+
+    def as_arguments(self) -> dict[str, Any]:
+        """To replace those of an op."""
+        return {
+            "positions": self.positions,
+            "offsets": self.offsets,
+            "offset": self.offset,
+            "seq_dim": self.seq,
+        }
+
+    def check_sizes(self, per_token: bool = False) -> None:
+        """``per_token`` also allows positions of the whole ``shape``."""
+        shape, seq, positions, offsets, _, axes = self
+        batch = shape[self.batch] if len(shape) > 1 else 1
+        if positions is not None:
+            length = shape[seq]
+            allowed: list[tuple[int, ...]] = [(length,)]
+            if len(shape) > 1:
+                allowed += [(1, length), (batch, length)] if seq else [(length, 1), (length, batch)]
+            if per_token and len(shape) > 2:
+                allowed.append(tuple(shape))
+            if axes is not None:
+                allowed = [(*each, axes) for each in allowed]
+            given = positions.shape
+            for each in allowed:
+                if not symbols.differ(each, given):
+                    break
+            else:
+                shapes = " or ".join(dict.fromkeys(map(str, allowed)))
+                raise ValueError(f"positions must have shape {shapes}, got {tuple(given)}")
+        if offsets is not None:
+            count = offsets.numel()
+            if offsets.dim() > 1 or symbols.holds((count != 1) & (count != batch)):
+                raise ValueError(
+                    f"offset must have shape () or ({batch},), got {tuple(offsets.shape)}"
+                )
+
+    def vary_by_row(self) -> bool:
+        """Whether positions or offsets are given for each batch row."""
+        if self.offsets is not None and self.offsets.numel() != 1:
+            return True
+        dims = self.position_dims()
+        return bool(
+            self.positions is not None and len(dims) > 1 and self.positions.shape[self.batch] != 1
+        )
+
+
+def from_user(
+    x: Tensor, positions: Tensor | None, offset: Any, seq_dim: int | None
+) -> tuple[Tensor | None, int, int | None]:
+    """Checks the types of what a user passed, and gives ``offsets``, ``offset`` and ``seq_dim``."""
+    offsets = None
+    if type(offset) is not int and isinstance(offset, Tensor):
+        offsets, offset = offset, 0
+    elif (is_traced := is_dynamo_compiling()) and symbols.is_numpy_scalar(offset):
+        offsets, offset = torch.as_tensor(offset).to(x.device), 0  # it is a tensor, to Dynamo
+    elif type(offset) is not int or is_traced or not INT64_MIN <= offset <= INT64_MAX:
+        offset = checks.integer("offset", offset)
+    if positions is not None and type(positions) is not Tensor:
+        checks.tensor("positions", positions)
+    if seq_dim is not None and (type(seq_dim) is not int or not -4 <= seq_dim <= 4):
+        seq_dim = checks.integer("seq_dim", seq_dim)
+    return offsets, offset, seq_dim
+
+
+def check_seq_dim(name: str, source: Tensor, seq_dim: int | None, has_channels: bool) -> None:
+    rank, shape = source.dim(), tuple(source.shape)
+    last = rank - 1 - has_channels
+    if last < 0:
+        needed = "a sequence and channels" if has_channels else "a sequence dim"
+        raise ValueError(f"{name} must have {needed}, got shape {shape}")
+    if seq_dim is None:
+        if has_channels and rank > 3:
+            raise ValueError(
+                f"seq_dim must be given for {name} of shape {shape}, got None: "
+                "2 for (batch, heads, sequence, channels), 1 for (batch, sequence, heads, channels)"
+            )
+    elif not -rank <= seq_dim < rank or seq_dim % rank > last:
+        raise ValueError(
+            f"seq_dim must be in [0, {last}] or [{-rank}, {last - rank}] "
+            f"for {name} of shape {shape}, got {seq_dim}"
+        )
+
+
+def check_dtypes(args: PositionArgs, device: torch.device) -> None:
+    """All but the sizes of positions and offsets."""
+    positions, offsets, spec = args.positions, args.offsets, parse(args.spec)
+    if positions is not None:
+        if spec.kind == "none":
+            raise ValueError("positions must be None without an encoding, got a tensor")
+        dtypes = checks.INTEGERS if spec.kind == "learned" else checks.INTEGERS + checks.FLOATS
+        checks.operand("positions", positions, dtypes, device)
+    elif spec.num_axes is not None:
+        raise ValueError(
+            f"positions must be given for an encoding over {spec.num_axes} axes, got None"
+        )
+    if offsets is not None:
+        checks.operand("offset", offsets, checks.INTEGERS, device)

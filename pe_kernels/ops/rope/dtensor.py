@@ -1,0 +1,65 @@
+"""``rope`` and ``rope_out`` on DTensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pe_kernels.ops.common.dtensor import Mesh, Split
+from pe_kernels.ops.common.tokens import Tokens
+from pe_kernels.ops.rope import overlap
+from pe_kernels.ops.rope.schema import Input, RopeArgs, RopeOutArgs, head_dim
+
+
+def rope(*values: Any) -> list[Tensor]:
+    args = RopeArgs(*values)
+    mesh = Mesh(args.data(), args)
+    args.check()  # on global shapes, so that every rank raises alike
+    return _rope(args, mesh)
+
+
+def rope_out(*values: Any) -> None:
+    """Shards may have to be rearranged, so the results are computed first and copied."""
+    args = RopeOutArgs(*values)
+    mesh = Mesh({**args.rope.data(), **args.outputs()}, args)
+    args.check()
+    overlap.refuse_gradient(args.named_tensors())
+    data = {**args.outputs(), **args.rope.data()}
+    local = {name: mesh.unwrap(x) for name, x in data.items() if x is not None}
+    overlap.check_traced(local, len(args.out))
+    for out, y in zip(args.out, _rope(args.rope, mesh), strict=True):
+        out.copy_(y)
+
+
+def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
+    inputs = args.inputs()
+    split, *k_split = (mesh.split(x, Tokens.of_rows(x, args)) for _, x, _ in inputs)
+    if k_split and k_split != [split]:
+        return [y for each in args.apart() for y in _rope(each, mesh)]
+    if mesh.holds_nothing:
+        return [mesh.wrap_nothing(split, x) for _, x, _ in inputs]
+    # A mean across heads needs them all. Each rank then keeps its own again.
+    heads = head_dim(args)
+    whole = [None if args.across_heads and dim == heads else dim for dim in split]
+    local = mesh.localize(Tokens.of_rows(args.q, args), whole)
+    for name, each in zip("qk", inputs, strict=False):
+        local[name] = mesh.local(each.x, whole, range(each.x.dim()))
+        local[f"{name}_weight"] = _local_weight(each, heads, mesh, whole)
+    outputs = torch.ops.pe_kernels.rope.default(*args._replace(**local))
+    return [
+        mesh.respread(mesh.wrap_like(y, whole, x), split)
+        for (_, x, _), y in zip(inputs, outputs, strict=True)
+    ]
+
+
+def _local_weight(each: Input, heads: int, mesh: Mesh, split: Split) -> Tensor | None:
+    weight, shape = each.weight, each.x.shape
+    if weight is None:
+        return None
+    if weight.dim() == 2 and heads in mesh.shards(weight, (heads,)):
+        return mesh.local(weight, split, (heads,))
+    whole = mesh.local(weight, split, ())
+    if not each.has_weight_per_head:
+        return whole
+    # A replicated weight gets a partial gradient. A flat one's shards need not end where heads do.
+    return whole.reshape(shape[heads], shape[-1]).narrow(0, *mesh.span(shape[heads], split, heads))

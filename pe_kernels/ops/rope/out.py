@@ -1,0 +1,176 @@
+"""Registers ``rope_out``, which writes into the caller's tensors and returns nothing.
+
+An output may be its input. That is found by address at each call, so a compiler is free to alias
+the two or to keep them apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import increment_version
+
+from pe_kernels import backends
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.core.spec import parse, without_start
+from pe_kernels.ops.common import layouts, ranks
+from pe_kernels.ops.common.op import Op
+from pe_kernels.ops.rope import op, overlap, reference
+from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs
+
+
+@fx.wrap
+@fx.has_side_effect
+def rope_out(
+    q: Tensor, k: Tensor | None, spec: str, positions: Tensor | None, offset: int | Tensor,
+    seq_dim: int | None, out: Tensor | Sequence[Tensor] | None, norm: op.Norm | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """Runs the op on a user's arguments. FX records it as one node."""
+    if out is None:  # FX knows that only when the graph runs
+        return op.rope(q, k, spec, positions, offset, seq_dim, norm)
+    *values, backend = op.from_user(q, k, spec, positions, offset, seq_dim, norm)
+    if k is not None and not isinstance(out, (tuple, list)):
+        raise checks.wrong_type("out", out, "a pair of tensors if k is given")
+    outs: list[Any] = [out] if k is None else list(out)
+    if k is not None and len(outs) != 2:
+        raise ValueError(f"out must hold two tensors if k is given, got {len(outs)}")
+    is_plain = not torch.compiler.is_compiling()
+    for name, each in zip(("out",) if k is None else ("out[0]", "out[1]"), outs, strict=True):
+        if not isinstance(each, Tensor):
+            raise checks.wrong_type(name, each, "a tensor")
+        if is_plain and each.is_neg():
+            raise ValueError(f"{name} must not be a lazily negated view, got one")
+        is_plain = is_plain and type(each) is Tensor and not each.requires_grad
+    if is_plain:
+        ROPE_OUT.run((*values, outs, backend))
+    else:
+        ROPE_OUT.dispatch(RopeOutArgs._make((*values, outs, backend)))
+    return outs[0] if k is None else (outs[0], outs[1])
+
+
+class RopeOut(Op[RopeOutArgs, None]):
+    def __init__(self) -> None:
+        super().__init__(
+            "pe_kernels.ops.rope",
+            OUT_SCHEMA,
+            RopeOutArgs,
+            reference.rope_out,
+            rearrange=self._merge_heads,
+            jagged=_jagged,
+        )
+        self._eager_cpp_op = self._write
+
+    def _write(self, *values: Any) -> None:
+        """The C++ op, and what it cannot do through the stable ABI."""
+        outs = values[-1]
+        _refuse_inference_tensors(outs)
+        self._cpp_op(*values)
+        increment_version(outs)
+
+    def dispatch(self, args: RopeOutArgs) -> None:
+        if not symbols.in_jit_trace():
+            return super().dispatch(args)
+        # TorchScript loses track of a write to a tensor in a list, and would drop the op.
+        overlap.refuse_gradient(args.named_tensors())
+        with symbols.reading_sizes():
+            self._fake(args)
+        _copy(args.out, op.ROPE.run(args.rope))
+
+    def _fake(self, args: RopeOutArgs) -> None:
+        super()._fake(args)
+        overlap.check_traced(args.named_tensors(), len(args.out))
+
+    def _trace_reference(self, args: RopeOutArgs) -> None:
+        overlap.refuse_gradient(args.named_tensors())
+        self._fake(args)
+        reference.rope_out(args)
+
+    def _below_autograd(self, args: RopeOutArgs) -> None:
+        if not any(map(_may_be_misplaced, args.out)):
+            return super()._below_autograd(args)
+        self._fake(args)
+        _copy(args.out, op.ROPE.run(args.rope))
+
+    def _compute(self, args: RopeOutArgs) -> None:
+        self._check_real(args)
+        _refuse_inference_tensors(args.out)
+        in_place = overlap.check(args.named_tensors(), len(args.out))
+        backend = self._backend(args)
+        increment_version(args.out)
+        for each in [args] if backend in backends.IN_CPP else _rotated_channels(args, in_place):
+            self._run(backend, each)
+
+    def _merge_heads(self, args: RopeOutArgs, kernel: Callable[[RopeOutArgs], None]) -> None:
+        if args.q.dim() <= ranks.MAX_DIMS:
+            return kernel(args)
+        merged, heads = op.merge_heads(args.rope, args.out)
+        outs = [
+            each.merge(out) if each.merges_to_a_view() else layouts.empty_like(x)
+            for each, out, (_, x, _) in zip(heads, args.out, merged.inputs(), strict=True)
+        ]
+        kernel(RopeOutArgs.of(merged, outs))
+        for each, out, y in zip(heads, args.out, outs, strict=True):
+            if not each.merges_to_a_view():
+                out.copy_(each.restore(y))
+
+
+def _refuse_inference_tensors(outs: Sequence[Tensor]) -> None:
+    if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, outs)):
+        raise RuntimeError(
+            "out must be a normal tensor outside inference mode, got one that was made inside it"
+        )
+
+
+def _rotated_channels(args: RopeOutArgs, in_place: Sequence[bool]) -> list[RopeOutArgs]:
+    """Calls that leave alone what a partial rotation in place would copy, as the C++ op does."""
+    spec = parse(args.spec)
+    if args.norm or spec.start is None or not any(in_place):
+        return [args]
+    if not all(in_place):
+        calls = zip(args.rope.apart(), args.out, in_place, strict=True)
+        return [
+            each
+            for call, out, is_in_place in calls
+            for each in _rotated_channels(RopeOutArgs.of(call, [out]), [is_in_place])
+        ]
+    views = [out.detach().narrow(-1, spec.start, spec.dim) for out in args.out]
+    k = None if args.k is None else views[1]
+    return [args._replace(q=views[0], k=k, out=views, spec=without_start(args.spec))]
+
+
+def _may_be_misplaced(out: Tensor) -> bool:
+    """Whether a functional graph could write elsewhere than to ``out``.
+
+    Torch records a view that an op writes to by its offset in storage, and replays that from the
+    start of the viewed tensor. An exported program may meet inputs at any offset.
+    """
+    if (base := private.functional_base(out)) is None:
+        return False
+    return torch.compiler.is_exporting() or not symbols.always_holds(base.storage_offset() == 0)
+
+
+def _copy(outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    for out, y in zip(outs, results, strict=True):
+        out.copy_(y)
+
+
+def _jagged(args: RopeOutArgs) -> None:
+    """Jagged tensors may have to be rearranged, so the results are computed first and copied."""
+    overlap.refuse_gradient(args.named_tensors())
+    results = op.ROPE.run(args.rope)
+    for (name, out), y in zip(args.outputs().items(), results, strict=True):
+        checks.dtype(f"the dtype of {name}", out.dtype, (y.dtype,))
+        if out.layout != y.layout or out.shape != y.shape:
+            raise ValueError(
+                f"{name} must have its input's layout and offsets, with no gaps: "
+                f"{tuple(y.shape)}, got {tuple(out.shape)}"
+            )
+    if not torch.compiler.is_dynamo_compiling():
+        named = args.named_tensors().items()
+        dense = {name: x.values() if x.is_nested else x for name, x in named if x is not None}
+        overlap.check_traced(dense, len(results))
+    _copy(args.out, results)
+
+
+ROPE_OUT = RopeOut()

@@ -1,0 +1,43 @@
+"""Calls the registered ops with their arguments by name."""
+
+import torch
+
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.embed.schema import EmbedArgs
+from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
+
+NAMES = {
+    AddArgs: "add",
+    EmbedArgs: "embed",
+    EmbedBackwardArgs: "embed_backward",
+    RopeArgs: "rope",
+    RopeOutArgs: "rope_out",
+    RopeBackwardArgs: "rope_backward",
+}
+ROTATION = RopeArgs(*[None] * 6, 0, "none", None, 1e-6, 0.0, False, False, False)
+
+
+def rope_args(q, spec, **others):
+    return ROTATION._replace(q=q, spec=spec, **others)
+
+
+def backward_args(args, q_grad, k_grad=None, output_mask=(True, False, False, False)):
+    return RopeBackwardArgs(*args[:4], q_grad, k_grad, *args[4:12], list(output_mask))
+
+
+def python_op(args):
+    return getattr(torch.ops.pe_kernels, NAMES[type(args)]).default
+
+
+def call(args):
+    return python_op(args)(*args)
+
+
+def call_cpp(args):
+    op = getattr(torch.ops.pe_kernels, f"_{NAMES[type(args)]}").default
+    return op(*args[: len(op._schema.arguments)])
+
+
+def opcheck(args):
+    assert set(torch.library.opcheck(python_op(args), tuple(args)).values()) == {"SUCCESS"}
