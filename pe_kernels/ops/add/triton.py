@@ -1,7 +1,8 @@
 """Lookup, scale, and addition of a sinusoid, a learned row or nothing.
 
-A program keeps a block of channels and walks down tiles of tokens: across batch rows that share
-their positions, with the term generated once, or else along the sequence.
+A program takes one block of channels and loops over tiles of tokens. Either it loops over batch
+rows that share their positions, and computes the position rows once, or it loops along the
+sequence. A position row is the vector that is added to a token.
 """
 
 import triton.language as tl
@@ -9,7 +10,13 @@ from torch import Tensor
 
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.common.triton import dropout, kernels, launch, tiling
-from pe_kernels.ops.common.triton.kernels import PHASE, find_rows, first_rows, locate, read_position
+from pe_kernels.ops.common.triton.kernels import (
+    PHASE,
+    find_rows,
+    input_pointers,
+    locate_work_item,
+    read_position,
+)
 from pe_kernels.ops.common.triton.tiling import Rows
 
 
@@ -21,117 +28,128 @@ def add(args: AddArgs) -> Tensor:
 
 
 def launch_add(rows: Rows) -> None:
-    rows = rows.readable()
+    rows = rows.with_dense_channels()
     (x,), (out,) = rows.inputs, rows.outputs
-    block = launch.block_for(x.shape[-1], launch.BLOCK_BYTES // x.itemsize)
+    block = launch.choose_block_size(x.shape[-1], launch.BLOCK_BYTES // x.itemsize)
     tile_tokens = launch.TILE_BYTES // (x.itemsize * block)
     tiles = tiling.tile(rows, launch.ceil_div(x.shape[-1], block), tile_tokens)
     arguments = (x, out, rows.table, *tiles.arguments, rows.spec.length or 1.0)
-    launch.launch(add_rows, tiles.programs, arguments, (tiles.variant, block, tiles.along_seq))
+    launch.launch(add_rows, tiles.programs, arguments, (tiles.config, block, tiles.along_seq))
 
 
 @kernels.jit
-def _term(
-    place: tl.tuple, s: tl.tensor, live: tl.tensor, c: tl.tensor, inside: tl.tensor,
-    waves: tl.tuple, table: tl.tuple, ramp_length: tl.tensor, V: tl.constexpr,
+def _position_row(
+    position_args: tl.tuple, s: tl.tensor, row_mask: tl.tensor,
+    c: tl.tensor, channel_mask: tl.tensor,
+    sinusoid: tl.tuple, table: tl.tuple, ramp_length: tl.tensor, CONFIG: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if V.kind == kernels.SINUSOIDAL:
-        steps, gain, quarter = waves
-        phase, gain = kernels.phases(place, s, live, steps, gain, V)
-        term = gain * kernels.sine(phase + quarter, False, V.ptx)
-    elif V.kind == kernels.LEARNED:
+    if CONFIG.kind == kernels.SINUSOIDAL:
+        increments, gain, initial_phase = sinusoid
+        phase, gain = kernels.compute_phases(position_args, s, row_mask, increments, gain, CONFIG)
+        position_row = gain * kernels.sine(phase + initial_phase, False, CONFIG.ptx)
+    elif CONFIG.kind == kernels.LEARNED:
         data, rows, stride = table
-        row, _, _ = read_position(place, s, live, 0, V)
+        row, _, _ = read_position(position_args, s, row_mask, 0, CONFIG)
         valid = (row >= 0) & (row < rows)
-        tl.device_assert(valid | ~live, "positions must be rows of the learned table")
-        term = tl.load(data + row * stride + c, live & valid & inside, 0).to(tl.float32)
-    elif V.kind == kernels.NORMALIZED:
-        whole, fraction, poison = read_position(place, s, live, 0, V)
-        term = tl.div_rn(whole.to(tl.float32) + fraction + poison, ramp_length)
+        tl.device_assert(valid | ~row_mask, "positions must be rows of the learned table")
+        loaded = tl.load(data + row * stride + c, row_mask & valid & channel_mask, 0)
+        position_row = loaded.to(tl.float32)
+    elif CONFIG.kind == kernels.NORMALIZED:
+        whole, fraction, nan_if_invalid = read_position(position_args, s, row_mask, 0, CONFIG)
+        position_row = tl.div_rn(whole.to(tl.float32) + fraction + nan_if_invalid, ramp_length)
     else:
-        term = tl.zeros(s.shape, tl.float32)
-    return term
+        position_row = tl.zeros(s.shape, tl.float32)
+    return position_row
 
 
 @kernels.kernel
 def add_rows(
     x: tl.tensor, out: tl.tensor, table: tl.tensor,
-    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple,
+    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, freqs: tl.tensor,
+    seed: tl.tensor, token_numbers: tl.tensor, dropout_options: tl.tuple,
     offset: tl.tensor, scale: tl.tensor, scales: tl.tensor,
-    sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple, ramp_length: tl.tensor,
-    V: tl.constexpr, BLOCK: tl.constexpr, ALONG_SEQ: tl.constexpr,
+    sizes: tl.tuple, lookup: tl.tuple, desc: tl.tuple, work_items: tl.tuple, ramp_length: tl.tensor,
+    CONFIG: tl.constexpr, BLOCK: tl.constexpr, ALONG_SEQ: tl.constexpr,
 ) -> None:  # fmt: skip
     if scales is not None:
         scale = tl.load(scales)
-    BLOCKS: tl.constexpr = (V.width + BLOCK - 1) // BLOCK
-    TOKENS: tl.constexpr = V.tokens
-    WIDTH: tl.constexpr = V.width
+    BLOCKS: tl.constexpr = (CONFIG.width + BLOCK - 1) // BLOCK
+    TOKENS: tl.constexpr = CONFIG.tokens
+    WIDTH: tl.constexpr = CONFIG.width
     channel = tl.program_id(0) % BLOCKS * BLOCK
     c = channel + tl.arange(0, BLOCK)[None, :]
-    inside = c < V.width
-    b, first, h = locate(tl.program_id(0) // BLOCKS, items)
-    walk = items.walk.to(tl.int32)
-    first *= walk * TOKENS if ALONG_SEQ else TOKENS
+    channel_mask = c < CONFIG.width
+    b, first, h = locate_work_item(tl.program_id(0) // BLOCKS, work_items)
+    tiles_per_item = work_items.tiles_per_item.to(tl.int32)
+    first *= tiles_per_item * TOKENS if ALONG_SEQ else TOKENS
     tokens = tl.arange(0, TOKENS)[:, None]
-    s, left = first + tokens, tl.minimum(sizes.length - first, walk * TOKENS).to(tl.int32)
+    s = first + tokens
+    tokens_left = tl.minimum(sizes.length - first, tiles_per_item * TOKENS).to(tl.int32)
     if ALONG_SEQ:
-        count = (left + TOKENS - 1) // TOKENS
-        x_step, out_step = TOKENS * operand.in_seq, TOKENS * operand.out_seq
+        count = (tokens_left + TOKENS - 1) // TOKENS
+        x_step, out_step = TOKENS * desc.in_seq, TOKENS * desc.out_seq
     else:
-        h *= walk
-        count = tl.minimum(walk, operand.heads - h).to(tl.int32)
-        x_step, out_step = operand.in_head, operand.out_head
-    live = tokens < left
-    at, to = kernels.row_offsets(operand, b, s, h)
-    cursor, target = first_rows(x, ids, at, c, V), out + to * V.align + c
-    x_step *= V.align if ids is None else 1
-    out_step *= V.align
+        h *= tiles_per_item
+        count = tl.minimum(tiles_per_item, desc.heads - h).to(tl.int32)
+        x_step, out_step = desc.in_head, desc.out_head
+    row_mask = tokens < tokens_left
+    in_offset, out_offset = kernels.row_offsets(desc, b, s, h)
+    in_ptrs = input_pointers(x, ids, in_offset, c, CONFIG)
+    out_ptrs = out + out_offset * CONFIG.align + c
+    x_step *= CONFIG.align if ids is None else 1
+    out_step *= CONFIG.align
 
-    place = (b, positions, offsets, offset, sizes)
-    learned = (table, lookup.table_rows, lookup.table_stride * V.align)
-    if V.kind == kernels.SINUSOIDAL:
-        steps, gain = kernels.load_waves(waves + c, inside, V)
-        quarter = tl.load(waves + c + PHASE * V.slots, inside, 0).to(tl.uint32, bitcast=True)
-        sinusoid = (steps, gain, quarter)
+    position_args = (b, positions, offsets, offset, sizes)
+    learned = (table, lookup.table_rows, lookup.table_stride * CONFIG.align)
+    if CONFIG.kind == kernels.SINUSOIDAL:
+        increments, gain = kernels.load_freqs(freqs + c, channel_mask, CONFIG)
+        phase_bits = tl.load(freqs + c + PHASE * CONFIG.num_freqs, channel_mask, 0)
+        initial_phase = phase_bits.to(tl.uint32, bitcast=True)
+        sinusoid = (increments, gain, initial_phase)
     else:
         sinusoid = None
-    COUNTED: tl.constexpr = ALONG_SEQ and V.counts and V.kind == kernels.SINUSOIDAL
-    if COUNTED:  # adding a step gives the very bits that multiplying would
-        step = (steps[1].to(tl.uint64) << 32) | steps[0].to(tl.uint64)
-        whole, _, _ = read_position(place, s, live, 0, V)
-        turn = whole.to(tl.uint64) * step + (quarter.to(tl.uint64) << 32)
+    ACCUMULATE_PHASE: tl.constexpr = (
+        ALONG_SEQ and CONFIG.counting and CONFIG.kind == kernels.SINUSOIDAL
+    )
+    if ACCUMULATE_PHASE:  # adding increments gives exactly the bits that multiplying would
+        increment = (increments[1].to(tl.uint64) << 32) | increments[0].to(tl.uint64)
+        whole, _, _ = read_position(position_args, s, row_mask, 0, CONFIG)
+        phase = whole.to(tl.uint64) * increment + (initial_phase.to(tl.uint64) << 32)
     if not ALONG_SEQ:
-        shared = _term(place, s, live, c, inside, sinusoid, learned, ramp_length, V)
+        shared_position_row = _position_row(
+            position_args, s, row_mask, c, channel_mask, sinusoid, learned, ramp_length, CONFIG
+        )
 
     if seed is not None:
-        key, written = tl.load(seed), to * V.align
+        key, dropout_offset = tl.load(seed), out_offset * CONFIG.align
 
-    good = tl.full(s.shape, True, tl.int1)
-    for _step in range(count):
-        pointers, readable, plain = find_rows(x, ids, cursor, c, live, lookup, V)
-        good &= readable
-        row = tl.load(pointers, readable & inside).to(tl.float32)
-        if COUNTED:
-            term = gain * kernels.sine((turn >> 32).to(tl.uint32), False, V.ptx)
-            turn += step * TOKENS
+    ids_valid = tl.full(s.shape, True, tl.int1)
+    for _tile in range(count):
+        pointers, readable, unencoded = find_rows(x, ids, in_ptrs, c, row_mask, lookup, CONFIG)
+        ids_valid &= readable
+        row = tl.load(pointers, readable & channel_mask).to(tl.float32)
+        if ACCUMULATE_PHASE:
+            position_row = gain * kernels.sine((phase >> 32).to(tl.uint32), False, CONFIG.ptx)
+            phase += increment * TOKENS
         elif ALONG_SEQ:
-            term = _term(place, s, live, c, inside, sinusoid, learned, ramp_length, V)
+            position_row = _position_row(
+                position_args, s, row_mask, c, channel_mask, sinusoid, learned, ramp_length, CONFIG
+            )
         else:
-            term = shared
-        y = row * scale if V.kind == kernels.NONE else tl.fma(row, scale, term)
-        if V.skips:
-            y = tl.where(plain, row * scale, y)
+            position_row = shared_position_row
+        y = row * scale if CONFIG.kind == kernels.NONE else tl.fma(row, scale, position_row)
+        if CONFIG.has_unencoded_id:
+            y = tl.where(unencoded, row * scale, y)
         if seed is not None:
-            index = dropout.index_at(written, live, numbers, WIDTH) + channel
-            y *= dropout.of_rows(key, index, drops, BLOCK, WIDTH)
-            written += out_step
-        tl.store(target, y.to(out.dtype.element_ty), live & inside)
-        cursor += x_step
-        target += out_step
+            index = dropout.row_element_index(dropout_offset, row_mask, token_numbers, WIDTH)
+            y *= dropout.row_factors(key, index + channel, dropout_options, BLOCK, WIDTH)
+            dropout_offset += out_step
+        tl.store(out_ptrs, y.to(out.dtype.element_ty), row_mask & channel_mask)
+        in_ptrs += x_step
+        out_ptrs += out_step
         if ALONG_SEQ:
             s += TOKENS
-            left -= TOKENS
-            live = tokens < left
+            tokens_left -= TOKENS
+            row_mask = tokens < tokens_left
     if ids is not None:
-        tl.device_assert(good, "ids must be rows of the weight")
+        tl.device_assert(ids_valid, "ids must be rows of the weight")

@@ -25,16 +25,16 @@ class TokenSizes(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """Where the tokens are, as the kernels read it.
+    """The tokens' positions, in the form that the kernels read.
 
-    They take the dim ``seq`` for their sequence, and ``batch`` is None unless the position varies
-    along that dim too. They share a position among all other dims.
+    The kernels treat the dim ``seq`` as the sequence. ``batch`` is a second dim along which the
+    position varies, or None. Along all other dims the position is constant.
     """
 
     positions: Tensor | None
     offsets: Tensor | None
     sizes: TokenSizes
-    counts: bool  # the index along the sequence is the position
+    counting: bool  # the index along the sequence is the position
     seq: int
     batch: int | None
 
@@ -42,19 +42,25 @@ class Positions(NamedTuple):
     def of(tokens: Tokens, args: PositionArgs) -> "Positions":
         positions = _widened(args.positions)
         offsets = None if args.spec == NONE else _widened(args.offsets)
-        along, along_axes = {}, 0
+        dim_strides, axis_stride = {}, 0
         if positions is not None:
-            along = {dim: stride(positions, n) for n, dim in enumerate(tokens.position_dims())}
-            along_axes = 0 if tokens.axes is None else positions.stride(-1)
-        by_seq, by_row = along.get(tokens.seq, 0), along.get(tokens.batch, 0)
-        offset_by_row = 0 if offsets is None or offsets.numel() == 1 else offsets.stride(0)
-        length, varies = tokens.shape[tokens.seq], by_row or offset_by_row
-        if varies and length == 1:  # in decoding, the batch serves as the sequence
-            sizes = TokenSizes(tokens.shape[tokens.batch], 0, by_row, along_axes, 0, offset_by_row)
+            dim_strides = {
+                dim: stride(positions, n) for n, dim in enumerate(tokens.position_dims())
+            }
+            axis_stride = 0 if tokens.axes is None else positions.stride(-1)
+        seq_stride, batch_stride = dim_strides.get(tokens.seq, 0), dim_strides.get(tokens.batch, 0)
+        offset_stride = 0 if offsets is None or offsets.numel() == 1 else offsets.stride(0)
+        length = tokens.shape[tokens.seq]
+        varies_by_batch = batch_stride or offset_stride
+        if varies_by_batch and length == 1:  # in decoding, the batch serves as the sequence
+            sizes = TokenSizes(
+                tokens.shape[tokens.batch], 0, batch_stride, axis_stride, 0, offset_stride
+            )
             return Positions(positions, offsets, sizes, False, tokens.batch, None)
-        sizes = TokenSizes(length, by_row, by_seq, along_axes, offset_by_row, 0)
-        counts, batch = positions is None and length > 1, tokens.batch if varies else None
-        return Positions(positions, offsets, sizes, counts, tokens.seq, batch)
+        sizes = TokenSizes(length, batch_stride, seq_stride, axis_stride, offset_stride, 0)
+        counting = positions is None and length > 1
+        batch = tokens.batch if varies_by_batch else None
+        return Positions(positions, offsets, sizes, counting, tokens.seq, batch)
 
 
 class TensorDesc(NamedTuple):
@@ -73,16 +79,16 @@ class TensorDesc(NamedTuple):
     out_head: int = 0
 
     @staticmethod
-    def of(x: Tensor, out: Tensor, at: Positions) -> "TensorDesc":
-        shared = [
-            d for d in range(out.dim() - 1) if d not in (at.seq, at.batch) and size(out, d) > 1
-        ]
-        shared.sort(key=out.stride)  # the output's inner one is the heads
-        head, batch = shared[0] if shared else None, shared[1] if len(shared) == 2 else at.batch
+    def of(x: Tensor, out: Tensor, position_desc: Positions) -> "TensorDesc":
+        position_dims = (position_desc.seq, position_desc.batch)
+        shared = [d for d in range(out.dim() - 1) if d not in position_dims and size(out, d) > 1]
+        shared.sort(key=out.stride)  # the innermost in the output serves as the heads
+        head = shared[0] if shared else None
+        batch = shared[1] if len(shared) == 2 else position_desc.batch
         rows, heads = size(out, batch), size(out, head)
         if len(shared) == 2 and all(stride(t, batch) == heads * stride(t, head) for t in (x, out)):
-            rows, heads, batch = 1, rows * heads, None  # the two merge
-        strides = [stride(t, dim) for t in (x, out) for dim in (batch, at.seq, head)]
+            rows, heads, batch = 1, rows * heads, None  # merge the two dims
+        strides = [stride(t, dim) for t in (x, out) for dim in (batch, position_desc.seq, head)]
         return TensorDesc(rows, heads, *strides)
 
 

@@ -28,181 +28,199 @@ COPY = tl.constexpr("copy")
 HALF = tl.constexpr("half")
 INTERLEAVED = tl.constexpr("interleaved")
 # The rows of the frequency table.
-STEP_LOW, STEP_HIGH, PHASE, GAIN, RATE, AXIS = map(tl.constexpr, range(6))
+INCREMENT_LOW, INCREMENT_HIGH, PHASE, GAIN, RATE, AXIS = map(tl.constexpr, range(6))
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What a kernel is compiled for. No length, batch size or offset is among it."""
+class KernelConfig:
+    """What a kernel is compiled for. It includes no length, batch size or offset."""
 
     kind: str
     width: int
     tokens: int  # in a tile
     align: int  # strides between rows arrive divided by this, so the compiler knows it divides them
     row_stride: int  # of the weight
-    slots: int
+    num_freqs: int
     axes: int
     unit_gain: bool
-    counts: bool  # the index along the sequence is the position
-    real: bool  # positions are floating-point
-    skips: bool  # one id gets no position
-    overwrites: bool  # an output may be its input
+    counting: bool  # the index along the sequence is the position
+    float_positions: bool
+    has_unencoded_id: bool  # the tokens of one id get no position
+    maybe_in_place: bool  # an output may be its input
     ptx: bool  # NVIDIA's assembly is allowed
 
     @staticmethod
     def of(
         spec: Spec,
         width: int,
-        at: Positions,
+        position_desc: Positions,
         align: int,
         tokens: int = 1,
         row_stride: int = 0,
-        skips: bool = False,
-        overwrites: bool = False,
-    ) -> "Variant":
-        return Variant(
+        has_unencoded_id: bool = False,
+        maybe_in_place: bool = False,
+    ) -> "KernelConfig":
+        positions = position_desc.positions
+        return KernelConfig(
             kind=spec.kind,
             width=width,
             tokens=tokens,
             align=align,
             row_stride=row_stride,
-            slots=geometry.num_freqs(spec),
+            num_freqs=geometry.num_freqs(spec),
             axes=spec.num_axes or 1,
             unit_gain=all(b.gain == 1 and 2 * len(b.inv_freq) >= b.dim for b in spec.blocks),
-            counts=at.counts,
-            real=at.positions is not None and at.positions.is_floating_point(),
-            skips=skips,
-            overwrites=overwrites,
+            counting=position_desc.counting,
+            float_positions=positions is not None and positions.is_floating_point(),
+            has_unencoded_id=has_unencoded_id,
+            maybe_in_place=maybe_in_place,
             ptx=launch.USES_PTX,
         )
 
 
 @dataclass(frozen=True)
-class RunBlocks:
+class SegmentBlocks:
     """A ``Segment``, covered by blocks ``first`` up to ``end``, of ``pairs`` pairs each."""
 
-    pairing: str
+    layout: str
     channel: int
     width: int
-    slot: int
+    first_freq: int
     pairs: int
     first: int
     end: int
 
     @staticmethod
-    def whole(run: Segment) -> "RunBlocks":
-        """In one block."""
-        pairs = power_of_two(ceil_div(run.width, 2))
-        return RunBlocks(*run, pairs, first=0, end=1)
+    def whole(segment: Segment) -> "SegmentBlocks":
+        """Covers the whole segment with one block."""
+        pairs = power_of_two(ceil_div(segment.width, 2))
+        return SegmentBlocks(*segment, pairs, first=0, end=1)
 
 
-class Items(NamedTuple):
-    """One operand's items, as (batch, middle, inner): seq and head, in the output's order."""
+class WorkItems(NamedTuple):
+    """The work items of one tensor. Each is up to ``tiles_per_item`` tiles.
+
+    They are numbered through (batch, middle, inner), the last two being seq and head in the
+    output's order.
+    """
 
     total: int
-    walk: int
+    tiles_per_item: int
     middle: int
     inner: int
     heads_inner: int
 
     @staticmethod
-    def of(batch: int, steps: int, groups: int, walk: int, heads_inner: bool) -> "Items":
-        middle, inner = (steps, groups) if heads_inner else (groups, steps)
-        return Items(batch * steps * groups, walk, middle, inner, int(heads_inner))
+    def of(
+        batch: int, steps: int, head_groups: int, tiles_per_item: int, heads_inner: bool
+    ) -> "WorkItems":
+        middle, inner = (steps, head_groups) if heads_inner else (head_groups, steps)
+        total = batch * steps * head_groups
+        return WorkItems(total, tiles_per_item, middle, inner, int(heads_inner))
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Compile ``function`` with no variant for the alignment of any tensor of indices."""
+    """``triton.jit``, without specializing on the alignment of any tensor of indices."""
     return triton.jit(
-        function, do_not_specialize_on_alignment=["ids", "positions", "offsets", "seed", "numbers"]
+        function,
+        do_not_specialize_on_alignment=["ids", "positions", "offsets", "seed", "token_numbers"],
     )
 
 
 @jit
-def locate(item: tl.tensor, items: tl.tuple) -> tl.tuple:
-    """An item's batch row, step along the sequence, and group of heads."""
-    middle, inner = items.middle.to(tl.int32), items.inner.to(tl.int32)
-    heads_inner = items.heads_inner.to(tl.int32) != 0
-    rest = item // inner
-    i, b = item - rest * inner, rest // middle
+def locate_work_item(work_item: tl.tensor, work_items: tl.tuple) -> tl.tuple:
+    """A work item's batch row, step along the sequence, and group of heads."""
+    middle, inner = work_items.middle.to(tl.int32), work_items.inner.to(tl.int32)
+    heads_inner = work_items.heads_inner.to(tl.int32) != 0
+    rest = work_item // inner
+    i, b = work_item - rest * inner, rest // middle
     m = rest - b * middle
-    step, group = tl.where(heads_inner, m, i), tl.where(heads_inner, i, m)
-    return b.to(tl.int64), step.to(tl.int64), group.to(tl.int64)
+    step, head_group = tl.where(heads_inner, m, i), tl.where(heads_inner, i, m)
+    return b.to(tl.int64), step.to(tl.int64), head_group.to(tl.int64)
 
 
 @jit
-def row_offsets(operand: tl.tuple, b: tl.tensor, s: tl.tensor, h: tl.tensor) -> tl.tuple:
-    """In the input and in the output."""
-    at = b * operand.in_batch + s * operand.in_seq + h * operand.in_head
-    return at, b * operand.out_batch + s * operand.out_seq + h * operand.out_head
+def row_offsets(desc: tl.tuple, b: tl.tensor, s: tl.tensor, h: tl.tensor) -> tl.tuple:
+    """The offsets of the rows at (batch, seq, head), in the input and in the output."""
+    in_offset = b * desc.in_batch + s * desc.in_seq + h * desc.in_head
+    return in_offset, b * desc.out_batch + s * desc.out_seq + h * desc.out_head
 
 
 @jit
 def read_position(
-    place: tl.tuple, s: tl.tensor, live: tl.tensor, AXIS_INDEX: tl.constexpr, V: tl.constexpr
+    position_args: tl.tuple,
+    s: tl.tensor,
+    row_mask: tl.tensor,
+    AXIS_INDEX: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
-    """An int64, a fraction in [-0.5, 0.5], and NaN where no int64 holds the value, else zero."""
-    b, positions, offsets, offset, sizes = place
+    """Each token's position, as an int64 and a fraction in [-0.5, 0.5].
+
+    The third result is NaN where the position does not fit an int64, and zero elsewhere.
+    """
+    b, positions, offsets, offset, sizes = position_args
     fraction = tl.zeros(s.shape, tl.float32)
-    poison = fraction
+    nan_if_invalid = fraction
     if positions is None:
-        whole = s if V.counts else tl.zeros_like(s)
+        whole = s if CONFIG.counting else tl.zeros_like(s)
     else:
         row = positions + b * sizes.position_batch + AXIS_INDEX * sizes.position_axis
-        value = tl.load(row + s * sizes.position_seq, live, 0)
+        value = tl.load(row + s * sizes.position_seq, row_mask, 0)
         if value.dtype.is_floating():
             valid = tl.abs(value) < 9223372036854775808.0
             value = tl.where(valid, value, 0.0)
             nearest = tl.floor(value)
             nearest = tl.where(value - nearest > 0.5, nearest + 1.0, nearest)
             whole, fraction = nearest.to(tl.int64), (value - nearest).to(tl.float32)
-            poison = tl.where(valid, 0.0, float("nan"))
+            nan_if_invalid = tl.where(valid, 0.0, float("nan"))
         else:
             whole = value.to(tl.int64)
     whole += offset
     if offsets is not None:
-        at = b * sizes.offset_batch + s * sizes.offset_seq
-        whole += tl.load(offsets + at, live, 0).to(tl.int64)
-    return whole, fraction, poison
+        index = b * sizes.offset_batch + s * sizes.offset_seq
+        whole += tl.load(offsets + index, row_mask, 0).to(tl.int64)
+    return whole, fraction, nan_if_invalid
 
 
 @jit
-def load_waves(column: tl.tensor, inside: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    low = tl.load(column + STEP_LOW * V.slots, inside, 0).to(tl.uint32, bitcast=True)
-    high = tl.load(column + STEP_HIGH * V.slots, inside, 0).to(tl.uint32, bitcast=True)
-    if V.unit_gain:
+def load_freqs(column: tl.tensor, mask: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    low = tl.load(column + INCREMENT_LOW * CONFIG.num_freqs, mask, 0).to(tl.uint32, bitcast=True)
+    high = tl.load(column + INCREMENT_HIGH * CONFIG.num_freqs, mask, 0).to(tl.uint32, bitcast=True)
+    if CONFIG.unit_gain:
         gain = tl.full(column.shape, 1.0, tl.float32)
     else:
-        gain = tl.load(column + GAIN * V.slots, inside, 0).to(tl.float32, bitcast=True)
-    rate = tl.load(column + RATE * V.slots, inside, 0).to(tl.float32, bitcast=True)
-    return (low, high, rate, tl.load(column + AXIS * V.slots, inside, 0)), gain
+        gain = tl.load(column + GAIN * CONFIG.num_freqs, mask, 0).to(tl.float32, bitcast=True)
+    rate = tl.load(column + RATE * CONFIG.num_freqs, mask, 0).to(tl.float32, bitcast=True)
+    return (low, high, rate, tl.load(column + AXIS * CONFIG.num_freqs, mask, 0)), gain
 
 
 @jit
-def phases(
-    place: tl.tuple,
+def compute_phases(
+    position_args: tl.tuple,
     s: tl.tensor,
-    live: tl.tensor,
-    waves: tl.tuple,
+    row_mask: tl.tensor,
+    increments: tl.tuple,
     gain: tl.tensor,
-    V: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """Each angle in 2**-32 turns, and the gain, made NaN where the position is not a number."""
-    low, high, rate, axes = waves
-    whole, fraction, poison = read_position(place, s, live, 0, V)
-    for axis in tl.static_range(1, tl.constexpr(V.axes)):
-        other_whole, other_fraction, other_poison = read_position(place, s, live, axis, V)
+    low, high, rate, axes = increments
+    whole, fraction, nan_if_invalid = read_position(position_args, s, row_mask, 0, CONFIG)
+    for axis in tl.static_range(1, tl.constexpr(CONFIG.axes)):
+        other_whole, other_fraction, other_nan = read_position(
+            position_args, s, row_mask, axis, CONFIG
+        )
         whole = tl.where(axes == axis, other_whole, whole)
         fraction = tl.where(axes == axis, other_fraction, fraction)
-        poison = tl.where(axes == axis, other_poison, poison)
-    # The top half of position * step. It wraps, which drops whole turns and nothing else.
+        nan_if_invalid = tl.where(axes == axis, other_nan, nan_if_invalid)
+    # The top 32 bits of position * increment. It wraps, which drops only whole turns.
     p_low, p_high = whole.to(tl.uint32), (whole >> 32).to(tl.uint32)
     phase = tl.umulhi(p_low, low) + p_low * high + p_high * low
-    if V.real:
+    if CONFIG.float_positions:
         turns = fraction * rate
         turns -= tl.floor(turns + 0.5)
         phase += (turns * 2147483648.0).to(tl.int32).to(tl.uint32, bitcast=True) << 1
-        gain += poison
+        gain += nan_if_invalid
     return phase, gain
 
 
@@ -227,47 +245,49 @@ def sine(phase: tl.tensor, COSINE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor
 
 
 @jit
-def turning(
-    place: tl.tuple, s: tl.tensor, live: tl.tensor, waves: tl.tensor, pair: tl.tensor,
-    scale: tl.tensor, sign: tl.tensor, BOXED: tl.constexpr, V: tl.constexpr,
+def compute_cos_sin(
+    position_args: tl.tuple, s: tl.tensor, row_mask: tl.tensor, freqs: tl.tensor, pair: tl.tensor,
+    scale: tl.tensor, sign: tl.tensor, BOXED_SEGMENT: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The cosine, the sine and its negative, for some pairs of the ``RunBlocks`` in ``BOXED``."""
-    steps, gain = load_waves(waves + BOXED.value.slot + pair, pair < BOXED.value.width // 2, V)
-    phase, gain = phases(place, s, live, steps, gain * scale, V)
-    sin = gain * sign * sine(phase, False, V.ptx)
-    return gain * sine(phase, True, V.ptx), sin, sin * -1.0
+    """The cosine, the sine and its negative, for the given pairs of a segment."""
+    increments, gain = load_freqs(
+        freqs + BOXED_SEGMENT.value.first_freq + pair, pair < BOXED_SEGMENT.value.width // 2, CONFIG
+    )
+    phase, gain = compute_phases(position_args, s, row_mask, increments, gain * scale, CONFIG)
+    sin = gain * sign * sine(phase, False, CONFIG.ptx)
+    return gain * sine(phase, True, CONFIG.ptx), sin, sin * -1.0
 
 
 @jit
-def finish_loads(V: tl.constexpr) -> None:
-    """Before a store in place. The compiler may have several warps load one element."""
-    if V.overwrites:
+def barrier_if_in_place(CONFIG: tl.constexpr) -> None:
+    """Call between loads and stores: the compiler may have several warps load one element."""
+    if CONFIG.maybe_in_place:
         tl.debug_barrier()
 
 
 @jit
-def first_rows(
-    x: tl.tensor, ids: tl.tensor, at: tl.tensor, c: tl.tensor, V: tl.constexpr
+def input_pointers(
+    x: tl.tensor, ids: tl.tensor, in_offset: tl.tensor, c: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to step from tile to tile: to the ids, or else to the rows themselves."""
-    return x + at * V.align + c if ids is None else ids + at
+    """Pointers to the first tile's ids or, without ids, to its rows. The caller advances them."""
+    return x + in_offset * CONFIG.align + c if ids is None else ids + in_offset
 
 
 @jit
 def find_rows(
     x: tl.tensor,
     ids: tl.tensor,
-    cursor: tl.tensor,
+    in_ptrs: tl.tensor,
     c: tl.tensor,
-    live: tl.tensor,
+    row_mask: tl.tensor,
     lookup: tl.tuple,
-    V: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """Pointers to a tile's rows, which of them may be read, and which get no position."""
     if ids is None:
-        pointers, readable, plain = cursor, live, tl.zeros_like(live)
+        pointers, readable, unencoded = in_ptrs, row_mask, tl.zeros_like(row_mask)
     else:
-        token = tl.load(cursor, live, 0).to(tl.int64)
+        token = tl.load(in_ptrs, row_mask, 0).to(tl.int64)
         readable = token.to(tl.uint64) < lookup.rows.to(tl.uint64)
-        pointers, plain = x + c + token * V.row_stride, token == lookup.unencoded_id
-    return pointers, readable, plain
+        pointers, unencoded = x + c + token * CONFIG.row_stride, token == lookup.unencoded_id
+    return pointers, readable, unencoded

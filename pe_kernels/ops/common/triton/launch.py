@@ -11,15 +11,15 @@ from torch import Tensor
 WARPS = 4
 BLOCK_BYTES = 2048  # of one row: 16 for each thread
 TILE_BYTES = 4096
-MAX_WALK = 8
-BUSY_PROGRAMS = 2048  # walks shorten until there are about this many, to fill a large GPU
+MAX_TILES_PER_PROGRAM = 8
+BUSY_PROGRAMS = 2048  # programs take fewer tiles until there are about this many, to fill a GPU
 
 USES_PTX = torch.version.hip is None  # whether kernels may hold NVIDIA's assembly
 
 # debug compiles the device asserts in; the angle's product is meant to overflow. Kernels fuse a
-# multiply and an add only where they say so, which gives the same bits in every variant.
+# multiply and an add only where they say so, which gives the same bits in every config.
 _OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
-_ANY_INTEGER = 2**40 + 1  # Triton knows nothing of it, but that it takes 64 bits
+_ANY_INTEGER = 2**40 + 1  # Triton assumes nothing about this value, except that it is an int64
 
 
 def launch(
@@ -56,12 +56,12 @@ def power_of_two(minimum: int) -> int:
     return 1 << (minimum - 1).bit_length()
 
 
-def walk_for(programs: int, longest: int) -> int:
-    """For a call that would have ``programs`` programs if none of them walked."""
-    return 1 << max(1, min(longest, programs // BUSY_PROGRAMS)).bit_length() - 1
+def choose_tiles_per_program(programs: int, limit: int) -> int:
+    """``programs`` is the number of programs that the call would have if each took one tile."""
+    return 1 << max(1, min(limit, programs // BUSY_PROGRAMS)).bit_length() - 1
 
 
-def block_for(size: int, limit: int) -> int:
+def choose_block_size(size: int, limit: int) -> int:
     """The power of two that covers ``size`` in blocks, if it can with at most an eighth idle."""
     block = min(limit, power_of_two(size))
     while block > limit // 4 and -size % block > size // 8:

@@ -31,14 +31,14 @@ def rope_backward(args: RopeBackwardArgs) -> list[Tensor]:
     for each in tensors:
         if each.weight_out is not None and each.input.x.numel() == 0:
             each.weight_out.zero_()
-    for group in _launches(tensors):
+    for group in _group_by_launch(tensors):
         launch_norm(forward, group, given_out=False)
     return results
 
 
 def _forward(args: RopeArgs, outputs: Sequence[Tensor], given_out: bool) -> None:
     tensors = [NormTensors(each, out) for each, out in zip(args.inputs(), outputs, strict=True)]
-    for group in _launches(tensors):
+    for group in _group_by_launch(tensors):
         if args.norm:
             launch_norm(args, group, given_out)
         else:
@@ -46,8 +46,8 @@ def _forward(args: RopeArgs, outputs: Sequence[Tensor], given_out: bool) -> None
             launch_rotate(Rows(args, inputs, outs, given_out=given_out), args.inverse)
 
 
-def _launches(tensors: list[NormTensors]) -> list[list[NormTensors]]:
-    """A kernel takes q and k together if they have one width, and never an empty one."""
+def _group_by_launch(tensors: list[NormTensors]) -> list[list[NormTensors]]:
+    """A kernel takes q and k together if their widths are equal. Empty tensors are dropped."""
     tensors = [each for each in tensors if each.input.x.numel()]
     if len({each.input.x.shape[-1] for each in tensors}) == 1:
         return [tensors]

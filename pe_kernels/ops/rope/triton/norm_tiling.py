@@ -12,10 +12,10 @@ from pe_kernels.ops.common import layouts
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.common.triton import geometry, launch
 from pe_kernels.ops.common.triton.geometry import Positions, size, stride
-from pe_kernels.ops.common.triton.kernels import Items, RunBlocks, Variant
+from pe_kernels.ops.common.triton.kernels import KernelConfig, SegmentBlocks, WorkItems
 from pe_kernels.ops.common.triton.launch import ceil_div, power_of_two
 from pe_kernels.ops.rope.schema import Input, RopeArgs
-from pe_kernels.ops.rope.triton.norm import Shape, Share, norm_rotate
+from pe_kernels.ops.rope.triton.norm import ProgramSplit, TileShape, norm_rotate
 from pe_kernels.ops.rope.triton.sum_weights import Partials, launch_sum_weights
 
 _THREAD_ELEMENTS = 32  # of each tensor, in a tile that is larger than usual
@@ -56,64 +56,84 @@ class NormDesc(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return self[4:]
 
-    def in_units(self, align: int) -> "NormDesc":
+    def divide_strides(self, align: int) -> "NormDesc":
         return NormDesc(*self[:4], *(each // align for each in self.strides))
 
 
-class _Tiles(NamedTuple):
-    shape: Shape
-    items: Items
-    share: Share
+class _NormTiling(NamedTuple):
+    shape: TileShape
+    work_items: WorkItems
+    split: ProgramSplit
 
 
 def launch_norm(args: RopeArgs, tensors: list[NormTensors], given_out: bool) -> None:
     """For one tensor, or for q and k."""
-    tensors = [_readable(each) for each in tensors]
-    first, spec, across = tensors[0].input.x, parse(args.spec), args.across_heads
-    width, tokens = first.shape[-1], Tokens.of_rows(first, args)
-    if args.spec == NONE and args.seq_dim is None:  # any dim will do, and a long one tiles best
-        tokens = tokens._replace(seq=tokens.shape.index(max(tokens.shape)))
-    at = Positions.of(tokens, args)
-    if len(tokens.shape) == 3:  # a weight or a mean may go by the true heads: no batch joins them
-        at = at._replace(batch=tokens.batch if at.seq == tokens.seq else tokens.seq)
-    descs = [_describe(each, at) for each in tensors]
+    tensors = [_with_dense_channels(each) for each in tensors]
+    first, spec, across_heads = tensors[0].input.x, parse(args.spec), args.across_heads
+    width, position_desc = first.shape[-1], _positions(first, args)
+    descs = [_describe(each, position_desc) for each in tensors]
     align = math.gcd(16 // first.itemsize, *(each for x in descs for each in x.strides))
-    runs = [RunBlocks.whole(segment) for segment in spec.segments(width)]
-    padded, all_rows = 2 * sum(run.pairs for run in runs), sum(math.prod(x[:3]) for x in descs)
+    segments = [SegmentBlocks.whole(segment) for segment in spec.segments(width)]
+    padded_width = 2 * sum(segment.pairs for segment in segments)
+    row_bytes = first.itemsize * power_of_two(padded_width)
+    all_rows = sum(x.batch * x.length * x.heads for x in descs)
 
     pointers: list[Tensor | None] = []
-    numbers: list[object] = []
+    size_args: list[object] = []
     tilings, sums = [], []
+    # The kernel always takes q and k. A missing k has null pointers and an empty descriptor.
     for each, x in zip((*tensors, None)[:2], (*descs, NormDesc())[:2], strict=True):
         has_sums = each is not None and each.weight_out is not None
-        chunks = _chunks(x, width, across) if has_sums else 0
-        tiles = _tile(x, across, chunks, all_rows, width, first.itemsize * power_of_two(padded))
+        chunks = _choose_num_chunks(x, width, across_heads) if has_sums else 0
+        tiles = _tile(x, across_heads, chunks, all_rows, width, row_bytes)
         tilings.append(tiles)
-        numbers += (x.in_units(align), tiles.items, tiles.share)
+        size_args += (x.divide_strides(align), tiles.work_items, tiles.split)
         partials = None
         if each is not None and each.weight_out is not None:
-            rows = tiles.share.programs * (x.heads if across else 1)
+            rows = tiles.split.programs * (x.heads if across_heads else 1)
             partials = first.new_empty(rows, width, dtype=torch.float32)
             sums.append(Partials(partials.view(-1, x.weight_rows * width), each.weight_out))
-        own = [None] * 4 if each is None else [each.input.x, each.out, each.input.weight, each.grad]
-        pointers += (*own, partials)
+        if each is None:
+            pointers += [None] * 5
+        else:
+            pointers += [each.input.x, each.out, each.input.weight, each.grad, partials]
 
     q, k = tilings
-    warps = power_of_two(ceil_div(padded * max(q.shape.rows, k.shape.rows), 32 * _THREAD_ELEMENTS))
-    place = (at.positions, at.offsets, geometry.freqs(spec, first.device), args.offset, at.sizes)
-    variant = Variant.of(spec, width, at, align, overwrites=given_out)
+    tile_elements = padded_width * max(q.shape.rows, k.shape.rows)
+    warps = power_of_two(ceil_div(tile_elements, 32 * _THREAD_ELEMENTS))
+    position_args = (
+        position_desc.positions,
+        position_desc.offsets,
+        geometry.freqs(spec, first.device),
+        args.offset,
+        position_desc.sizes,
+    )
+    config = KernelConfig.of(spec, width, position_desc, align, maybe_in_place=given_out)
     launch.launch(
         norm_rotate,
-        q.share.programs + k.share.programs,
-        (*pointers, *place, args.eps, args.weight_offset, *numbers),
-        (q.shape, k.shape, tuple(map(constexpr, runs)), variant),
-        min(_MAX_WARPS, max(warps, 1 if across else launch.WARPS)),
+        q.split.programs + k.split.programs,
+        (*pointers, *position_args, args.eps, args.weight_offset, *size_args),
+        (q.shape, k.shape, tuple(map(constexpr, segments)), config),
+        min(_MAX_WARPS, max(warps, 1 if across_heads else launch.WARPS)),
     )
     if sums:
         launch_sum_weights(*sums)
 
 
-def _readable(each: NormTensors) -> NormTensors:
+def _positions(x: Tensor, args: RopeArgs) -> Positions:
+    tokens = Tokens.of_rows(x, args)
+    if args.spec == NONE and args.seq_dim is None:  # any dim will do, and a long one tiles best
+        tokens = tokens._replace(seq=tokens.shape.index(max(tokens.shape)))
+    position_desc = Positions.of(tokens, args)
+    # A weight or a mean may depend on the real heads, so the batch must not be merged into them.
+    if len(tokens.shape) == 3:
+        position_desc = position_desc._replace(
+            batch=tokens.batch if position_desc.seq == tokens.seq else tokens.seq
+        )
+    return position_desc
+
+
+def _with_dense_channels(each: NormTensors) -> NormTensors:
     name, x, weight = each.input
     weight, grad = (
         t if t is None else geometry.with_dense_channels(t) for t in (weight, each.grad)
@@ -121,14 +141,15 @@ def _readable(each: NormTensors) -> NormTensors:
     return each._replace(input=Input(name, geometry.with_dense_channels(x), weight), grad=grad)
 
 
-def _describe(each: NormTensors, at: Positions) -> NormDesc:
+def _describe(each: NormTensors, position_desc: Positions) -> NormDesc:
     _, x, weight = each.input
-    head = next((dim for dim in range(x.dim() - 1) if dim not in (at.seq, at.batch)), None)
-    dims, weight_rows, weight_stride = (at.batch, at.seq, head), 1, 0
+    seq_dim, batch_dim = position_desc.seq, position_desc.batch
+    head = next((dim for dim in range(x.dim() - 1) if dim not in (seq_dim, batch_dim)), None)
+    dims, weight_rows, weight_stride = (batch_dim, seq_dim, head), 1, 0
     if weight is not None and each.input.has_weight_per_head:
         weight_rows = size(x, head)
         weight_stride = weight.stride(0) if weight.dim() == 2 else x.shape[-1]
-    # The order of the work follows the output's strides, even where only the weight has one.
+    # Work items are ordered by the output's strides, even if only the weight has an output.
     out = layouts.strides_like(x) if each.out is None else each.out.stride()
     strides = [stride(x, dim) for dim in dims]
     strides += [0 if dim is None or x.shape[dim] == 1 else out[dim] for dim in dims]
@@ -137,30 +158,40 @@ def _describe(each: NormTensors, at: Positions) -> NormDesc:
     return NormDesc(batch, length, heads, weight_rows, weight_stride, *strides)
 
 
-def _chunks(x: NormDesc, width: int, across: bool) -> int:
-    """Enough partial sums of the weight's gradient to keep a device busy."""
-    rows_each = x.heads if across else x.weight_rows
-    worth = x.batch * x.length * x.heads // (rows_each * _MIN_ROWS_IN_SUM)
-    return max(1, min(worth, _MAX_CHUNKS, _MAX_PARTIAL_FLOATS // (rows_each * width)))
+def _choose_num_chunks(x: NormDesc, width: int, across_heads: bool) -> int:
+    """Enough chunks to keep a device busy. Each writes a partial sum of the weight's gradient."""
+    rows_per_chunk = x.heads if across_heads else x.weight_rows
+    useful_chunks = x.batch * x.length * x.heads // (rows_per_chunk * _MIN_ROWS_IN_SUM)
+    return max(1, min(useful_chunks, _MAX_CHUNKS, _MAX_PARTIAL_FLOATS // (rows_per_chunk * width)))
 
 
 def _tile(
-    x: NormDesc, across: bool, chunks: int, all_rows: int, width: int, row_bytes: int
-) -> _Tiles:
-    heads, own_heads, walk, groups = max(x.heads, 1), 1 if across else x.weight_rows, 1, 1
-    if across:
+    x: NormDesc, across_heads: bool, chunks: int, all_rows: int, width: int, row_bytes: int
+) -> _NormTiling:
+    heads = max(x.heads, 1)
+    programs_per_chunk = 1 if across_heads else x.weight_rows
+    tiles_per_item, head_groups = 1, 1
+    if across_heads:
         rows, steps = power_of_two(heads), x.length
     else:
         rows = 1 if x.length <= 1 else max(1, min(launch.TILE_BYTES // row_bytes, 128))
         steps = ceil_div(x.length, rows)
-        if own_heads == 1:
-            walk = launch.walk_for(all_rows // rows, launch.MAX_WALK)
-            groups = ceil_div(heads, walk)
-    items = Items.of(x.batch, steps, groups, walk, x.out_head < x.out_seq)
+        if programs_per_chunk == 1:
+            tiles_per_item = launch.choose_tiles_per_program(
+                all_rows // rows, launch.MAX_TILES_PER_PROGRAM
+            )
+            head_groups = ceil_div(heads, tiles_per_item)
+    work_items = WorkItems.of(x.batch, steps, head_groups, tiles_per_item, x.out_head < x.out_seq)
     if chunks:
-        rounds = ceil_div(items.total, chunks)
-    else:  # across heads, a token's weights take as long to load as it does
-        rounds = launch.walk_for(items.total, launch.MAX_WALK) if across else 1
-    fraction = 1 / (width * (heads if across else 1))
-    programs = ceil_div(items.total, rounds) * own_heads
-    return _Tiles(Shape(rows, across), items, Share(programs, own_heads, rounds, fraction))
+        rounds = ceil_div(work_items.total, chunks)
+    elif across_heads:  # the weights take as long to load as a token does, so reuse them
+        rounds = launch.choose_tiles_per_program(work_items.total, launch.MAX_TILES_PER_PROGRAM)
+    else:
+        rounds = 1
+    inv_count = 1 / (width * (heads if across_heads else 1))
+    programs = ceil_div(work_items.total, rounds) * programs_per_chunk
+    return _NormTiling(
+        TileShape(rows, across_heads),
+        work_items,
+        ProgramSplit(programs, programs_per_chunk, rounds, inv_count),
+    )

@@ -1,7 +1,7 @@
 """Lookup, scale and rotation, for q and k in one launch.
 
-A program takes a tile of positions and a block of one run's channels, generates its cosines and
-sines once, and walks across heads.
+A program takes a tile of positions and a block of one segment's channels, computes its cosines and
+sines once, and loops over heads.
 """
 
 import triton.language as tl
@@ -10,123 +10,138 @@ from pe_kernels.ops.common.triton import dropout, kernels, launch, tiling
 from pe_kernels.ops.common.triton.kernels import (
     COPY,
     HALF,
-    RunBlocks,
+    SegmentBlocks,
     find_rows,
-    first_rows,
-    locate,
+    input_pointers,
+    locate_work_item,
 )
 from pe_kernels.ops.common.triton.tiling import Rows
 
 
 def launch_rotate(rows: Rows, inverse: bool = False) -> None:
-    rows = rows.readable()
-    x, runs, end = rows.inputs[0], [], 0
+    rows = rows.with_dense_channels()
+    x, segments, end = rows.inputs[0], [], 0
     for segment in rows.spec.segments(x.shape[-1]):
         pairs = launch.ceil_div(segment.width, 2)
-        block = launch.block_for(pairs, launch.BLOCK_BYTES // x.itemsize)
+        block = launch.choose_block_size(pairs, launch.BLOCK_BYTES // x.itemsize)
         first, end = end, end + launch.ceil_div(pairs, block)
-        runs.append(RunBlocks(*segment, block, first, end))
-    tile_tokens = max(1, launch.TILE_BYTES // (2 * x.itemsize * max(run.pairs for run in runs)))
+        segments.append(SegmentBlocks(*segment, block, first, end))
+    max_pairs = max(each.pairs for each in segments)
+    tile_tokens = max(1, launch.TILE_BYTES // (2 * x.itemsize * max_pairs))
     tiles = tiling.tile(rows, end, tile_tokens)
     k = (rows.inputs[1], rows.outputs[1]) if len(rows.inputs) == 2 else (None, None)
     sign = -1.0 if inverse else 1.0
     arguments = (x, rows.outputs[0], *k, *tiles.arguments, *tiles.k_arguments, sign)
     launch.launch(
-        rotate, tiles.programs, arguments, (tiles.variant, tuple(map(tl.constexpr, runs)))
+        rotate, tiles.programs, arguments, (tiles.config, tuple(map(tl.constexpr, segments)))
     )
 
 
 @kernels.jit
-def _walk(
+def _rotate_block(
     block: tl.tensor,
     tile: tl.tuple,
-    place: tl.tuple,
+    position_args: tl.tuple,
     source: tl.tuple,
     target: tl.tuple,
-    BOXED: tl.constexpr,
-    V: tl.constexpr,
+    BOXED_SEGMENT: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    RUN: tl.constexpr = BOXED.value  # Triton 3.6 passes an object only inside a constexpr
-    PAIRS: tl.constexpr = RUN.pairs
-    s, live, count, waves, scale, sign = tile
-    x, at, x_head, ids, lookup = source
-    out, to, out_head, seed, numbers, drops = target
-    WIDTH: tl.constexpr = V.width
+    # Triton 3.6 passes an object to a function only if it is boxed in a constexpr.
+    SEGMENT: tl.constexpr = BOXED_SEGMENT.value
+    PAIRS: tl.constexpr = SEGMENT.pairs
+    s, row_mask, count, freqs, scale, sign = tile
+    x, in_offset, x_head, ids, lookup = source
+    out, out_offset, out_head, seed, token_numbers, dropout_options = target
+    WIDTH: tl.constexpr = CONFIG.width
     pair = block * PAIRS + tl.arange(0, PAIRS)[None, :]
-    if RUN.pairing == HALF:
-        c, inside = RUN.channel + pair, pair < RUN.width // 2
+    if SEGMENT.layout == HALF:
+        c, channel_mask = SEGMENT.channel + pair, pair < SEGMENT.width // 2
     else:
         c = block * (2 * PAIRS) + tl.arange(0, 2 * PAIRS)[None, :]
-        c, inside = RUN.channel + c, c < RUN.width
-    if RUN.pairing != COPY:
-        cos, sin, minus_sin = kernels.turning(place, s, live, waves, pair, scale, sign, BOXED, V)
+        c, channel_mask = SEGMENT.channel + c, c < SEGMENT.width
+    if SEGMENT.layout != COPY:
+        cos, sin, minus_sin = kernels.compute_cos_sin(
+            position_args, s, row_mask, freqs, pair, scale, sign, BOXED_SEGMENT, CONFIG
+        )
 
-    cursor, written = first_rows(x, ids, at, c, V), out + to * V.align + c
-    good = tl.full(s.shape, True, tl.int1)
+    in_ptrs = input_pointers(x, ids, in_offset, c, CONFIG)
+    out_ptrs = out + out_offset * CONFIG.align + c
+    ids_valid = tl.full(s.shape, True, tl.int1)
     for _ in range(count):
-        pointers, readable, plain = find_rows(x, ids, cursor, c, live, lookup, V)
-        good &= readable
-        row = tl.load(pointers, readable & inside).to(tl.float32)
+        pointers, readable, unencoded = find_rows(x, ids, in_ptrs, c, row_mask, lookup, CONFIG)
+        ids_valid &= readable
+        row = tl.load(pointers, readable & channel_mask).to(tl.float32)
         if seed is not None:
-            index = dropout.index_at(to * V.align, live, numbers, WIDTH) + c
-            to += out_head
-        if RUN.pairing == COPY:
+            row_offset = out_offset * CONFIG.align
+            index = dropout.row_element_index(row_offset, row_mask, token_numbers, WIDTH) + c
+            out_offset += out_head
+        if SEGMENT.layout == COPY:
             y = row * scale
         else:
-            if RUN.pairing == HALF:
+            if SEGMENT.layout == HALF:
                 u = row
-                v = tl.load(pointers + RUN.width // 2, readable & inside).to(tl.float32)
+                v = tl.load(pointers + SEGMENT.width // 2, readable & channel_mask).to(tl.float32)
             else:
                 u, v = tl.split(tl.reshape(row, (s.shape[0], PAIRS, 2)))
-            kernels.finish_loads(V)
+            kernels.barrier_if_in_place(CONFIG)
             y, z = tl.fma(u, cos, v * minus_sin), tl.fma(v, cos, u * sin)
-            if V.skips:
-                y, z = tl.where(plain, u * scale, y), tl.where(plain, v * scale, z)
-            if RUN.pairing == HALF:
+            if CONFIG.has_unencoded_id:
+                y, z = tl.where(unencoded, u * scale, y), tl.where(unencoded, v * scale, z)
+            if SEGMENT.layout == HALF:
                 if seed is not None:
-                    z *= dropout.of_elements(tl.load(seed), index + RUN.width // 2, drops)
-                tl.store(written + RUN.width // 2, z.to(out.dtype.element_ty), live & inside)
+                    z *= dropout.element_factors(
+                        tl.load(seed), index + SEGMENT.width // 2, dropout_options
+                    )
+                tl.store(
+                    out_ptrs + SEGMENT.width // 2,
+                    z.to(out.dtype.element_ty),
+                    row_mask & channel_mask,
+                )
             else:
                 y = tl.reshape(tl.join(y, z), (s.shape[0], 2 * PAIRS))
         if seed is not None:
-            y *= dropout.of_elements(tl.load(seed), index, drops)
-        tl.store(written, y.to(out.dtype.element_ty), live & inside)
-        cursor += x_head * (V.align if ids is None else 1)
-        written += out_head * V.align
+            y *= dropout.element_factors(tl.load(seed), index, dropout_options)
+        tl.store(out_ptrs, y.to(out.dtype.element_ty), row_mask & channel_mask)
+        in_ptrs += x_head * (CONFIG.align if ids is None else 1)
+        out_ptrs += out_head * CONFIG.align
     if ids is not None:
-        tl.device_assert(good, "ids must be rows of the weight")
+        tl.device_assert(ids_valid, "ids must be rows of the weight")
 
 
 @kernels.kernel
 def rotate(
     x: tl.tensor, out: tl.tensor, k: tl.tensor, k_out: tl.tensor,
-    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, waves: tl.tensor,
-    seed: tl.tensor, numbers: tl.tensor, drops: tl.tuple,
+    ids: tl.tensor, positions: tl.tensor, offsets: tl.tensor, freqs: tl.tensor,
+    seed: tl.tensor, token_numbers: tl.tensor, dropout_options: tl.tuple,
     offset: tl.tensor, scale: tl.tensor, scales: tl.tensor,
-    sizes: tl.tuple, lookup: tl.tuple, operand: tl.tuple, items: tl.tuple,
-    k_operand: tl.tuple, k_items: tl.tuple, sign: tl.tensor,
-    V: tl.constexpr, RUNS: tl.constexpr,
+    sizes: tl.tuple, lookup: tl.tuple, desc: tl.tuple, work_items: tl.tuple,
+    k_desc: tl.tuple, k_work_items: tl.tuple, sign: tl.tensor,
+    CONFIG: tl.constexpr, SEGMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     if scales is not None:
         scale = tl.load(scales)
-    BLOCKS: tl.constexpr = RUNS[len(RUNS) - 1].value.end
-    TOKENS: tl.constexpr = V.tokens
-    block, item = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
+    BLOCKS: tl.constexpr = SEGMENTS[len(SEGMENTS) - 1].value.end
+    TOKENS: tl.constexpr = CONFIG.tokens
+    block, work_item = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
     if k is not None:
-        x_items = items.total.to(tl.int32)
-        if item >= x_items:
-            item -= x_items
-            x, out, operand, items = k, k_out, k_operand, k_items
-    b, step, group = locate(item, items)
-    walk = items.walk.to(tl.int32)
-    s, h = step * TOKENS + tl.arange(0, TOKENS)[:, None], group * walk
-    count = tl.minimum(walk, operand.heads - h).to(tl.int32)
+        num_x_items = work_items.total.to(tl.int32)
+        if work_item >= num_x_items:
+            work_item -= num_x_items
+            x, out, desc, work_items = k, k_out, k_desc, k_work_items
+    b, step, head_group = locate_work_item(work_item, work_items)
+    tiles_per_item = work_items.tiles_per_item.to(tl.int32)
+    s, h = step * TOKENS + tl.arange(0, TOKENS)[:, None], head_group * tiles_per_item
+    count = tl.minimum(tiles_per_item, desc.heads - h).to(tl.int32)
 
-    at, to = kernels.row_offsets(operand, b, s, h)
-    place = (b, positions, offsets, offset, sizes)
-    tile = (s, s < sizes.length, count, waves, scale, sign)
-    source = (x, at, operand.in_head, ids, lookup)
-    target = (out, to, operand.out_head, seed, numbers, drops)
-    for r in tl.static_range(len(RUNS)):
-        if (block >= RUNS[r].value.first) & (block < RUNS[r].value.end):
-            _walk(block - RUNS[r].value.first, tile, place, source, target, RUNS[r], V)
+    in_offset, out_offset = kernels.row_offsets(desc, b, s, h)
+    position_args = (b, positions, offsets, offset, sizes)
+    tile = (s, s < sizes.length, count, freqs, scale, sign)
+    source = (x, in_offset, desc.in_head, ids, lookup)
+    target = (out, out_offset, desc.out_head, seed, token_numbers, dropout_options)
+    for i in tl.static_range(len(SEGMENTS)):
+        if (block >= SEGMENTS[i].value.first) & (block < SEGMENTS[i].value.end):
+            _rotate_block(
+                block - SEGMENTS[i].value.first,
+                tile, position_args, source, target, SEGMENTS[i], CONFIG,
+            )  # fmt: skip

@@ -39,11 +39,11 @@ def _sum(
     ENTRIES: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     entry = program.to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)[None, :]
-    total, inside = tl.zeros((ROWS, ENTRIES), tl.float32), entry < sums.entries
+    total, entry_mask = tl.zeros((ROWS, ENTRIES), tl.float32), entry < sums.entries
     for first in range(0, sums.rows.to(tl.int32), ROWS):
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        total += tl.load(partials + row * sums.entries + entry, inside & (row < sums.rows), 0)
-    tl.store(out + entry, tl.sum(total, 0, keep_dims=True).to(out.dtype.element_ty), inside)
+        total += tl.load(partials + row * sums.entries + entry, entry_mask & (row < sums.rows), 0)
+    tl.store(out + entry, tl.sum(total, 0, keep_dims=True).to(out.dtype.element_ty), entry_mask)
 
 
 @kernels.kernel
