@@ -7,7 +7,7 @@ OLDEST := $(VENV)-oldest
 WHEEL := $(abspath $(VENV)-wheel)
 CONDA ?= micromamba
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
-NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/*))
+NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/* examples/*/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 RESULTS ?= benchmarks/results
@@ -27,7 +27,8 @@ test: $(VENV)/libraries
 test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	$(OLDEST)/bin/python -m pe_kernels check
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
-	  tests/core tests/ops/test_autograd.py tests/test_compatibility.py \
+	  tests/core tests/ops/test_autograd.py tests/ops/test_cpp_ops.py tests/ops/test_overhead.py \
+	  tests/test_compatibility.py \
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
 	  -k "not (avx2 or baseline or drawn_calls and cuda or machine_code)" $(ARGS)
 

@@ -205,7 +205,11 @@ def norm_rotate(
             seq = traced.or_own(seq_dim, encoding._pe_seq_dim)
         spec = encoding._spec
     norm = (q_weight, k_weight, *options)
-    if encoding is None or encoding._is_fusable():
+    if (
+        encoding is None
+        or private.is_untouched(encoding, encoding._forwards)
+        or encoding._is_fusable()
+    ):
         if out is None:
             return rope_op.rope(q, k, spec, positions, offset, seq, norm)
         return rope_out_op.rope_out(q, k, spec, positions, offset, seq, out, norm)

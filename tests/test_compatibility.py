@@ -1,5 +1,6 @@
 """What programs and saved files rely on. A line here may be added to, and never changed."""
 
+import importlib
 import inspect
 import pickle
 import re
@@ -102,6 +103,87 @@ def test_signatures(name):
 def test_op_schemas(schema):
     op = getattr(torch.ops.pe_kernels, re.match(r"\w+", schema)[0]).default
     assert str(op._schema) == f"pe_kernels::{schema}"
+
+
+JSON = '{"kind":"rotary","blocks":[{"dim":4,"layout":"half","base":50.0}],"start":2}'
+SINES = '{"kind":"sinusoidal","blocks":[{"dim":8,"layout":"half","cos_first":true}]}'
+ROPE = pe.Rotary(4, layout="half", base=50.0, start=2)
+SINUSOID = pe.Sinusoidal(8, layout="half", cos_first=True)
+
+
+def test_the_old_ops_compute_what_the_public_functions_do():
+    old, ids = torch.ops.pe_kernels, torch.tensor([[0, 2, 2]])
+    q, k, weight = (torch.randn(s, requires_grad=True) for s in ((2, 3, 8), (2, 3, 8), (3, 8)))
+    norms, place = (weight[0], weight[1]), (None, None, 5, JSON)
+    rotated, normed = ROPE(q, k, offset=5), pe.norm_rotate(q, k, ROPE, *norms, offset=5)
+    rows = pe.embed(ids, weight, ROPE, offset=5, scale=2.0, padding_idx=0)
+    same = torch.testing.assert_close
+    same(old.encode(q, k, None, None, *place), rotated)
+    same(old.encode(*rotated, None, None, *place, scale=2.0, inverse=True), (2 * q, 2 * k))
+    same(old.encode(q, None, None, None, None, None, 5, SINES)[0], SINUSOID(q, offset=5))
+    same(old.encode(weight, None, ids, None, *place, None, 2.0, 0)[0], rows)
+    sums = old.sum_rows(rows, ids, 3, rows.dtype, 2.0, 0, rotation=JSON, offset=5)
+    same(sums, torch.autograd.grad(rows, weight, rows)[0])
+    same(old.norm_rotate(q, k, *norms, *place), normed)
+    wants = dict.fromkeys(("wants_q_weight", "wants_k", "wants_k_weight"), True)
+    grads = torch.autograd.grad(normed, (q, norms[0], k, norms[1]), (k, q))
+    same(old.norm_rotate_backward(q, k, *norms, k, q, *place, **wants), grads)
+    with torch.no_grad():
+        outs = torch.empty(2, 2, 3, 8).unbind()
+        old.rotate_out(q, k, *outs, *place)
+        same(outs, rotated)
+        old.norm_rotate_out(q, k, *outs, *norms, *place)
+        same(outs, normed)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"encoding": "[1]"}, "encoding must describe an encoding"),
+        ({"encoding": '{"kind":"none","later":1}'}, "encoding must describe an encoding"),
+        ({"k": torch.ones(3, 8)}, "k must be None"),
+        ({"inverse": True}, "inverse must be False"),
+        ({"padding_idx": 0}, "padding_idx must be None without ids"),
+        ({"encoding": JSON, "seed": torch.tensor(0)}, "seed must be None to rotate"),
+        ({"encoding": JSON, "dropout": 0.5}, "seed must be given with dropout"),
+        ({"encoding": JSON, "table": torch.ones(3, 8)}, "table must be None"),
+    ],
+)
+def test_the_old_encode_ignores_no_argument(changes, message):
+    arguments = dict.fromkeys(("k", "ids", "table", "positions", "offsets"))
+    arguments |= {"offset": 0, "encoding": SINES, **changes}
+    with pytest.raises(ValueError, match=message):
+        torch.ops.pe_kernels.encode(torch.ones(3, 8), **arguments)
+
+
+def test_the_functions_that_old_fx_graphs_name():
+    """Those that the stored graph does not."""
+    leaves, x, at = importlib.import_module("pe_kernels.leaves"), torch.randn(3, 8), torch.arange(3)
+    assert torch.equal(
+        leaves.add(x, SINES, None, None, 5, None, 2.0, 0.5, False), SINUSOID(x, offset=5, scale=2.0)
+    )
+    assert torch.equal(
+        leaves.rotate(x, None, JSON, at, 5, leaves.or_own(None, 0)), ROPE(x, offset=5)
+    )
+    assert torch.equal(leaves.rotate_out(x, None, JSON, at, 0, 0, torch.empty_like(x)), ROPE(x))
+    assert torch.equal(leaves.table(at, SINES, torch.float32), SINUSOID.table(at))
+    assert torch.equal(leaves.cos_sin(at, JSON, torch.float32)[1], ROPE.cos_sin(at)[1])
+    assert pickle.loads(b"cpe_kernels.norm\nnorm_rotate\n.") is pe.norm_rotate
+
+
+def test_an_old_graph_and_an_old_program_compile_and_are_stored_again():
+    folder = stored.FOLDER / "0.2.0"
+    graph = torch.load(folder / "layer_graph.pt", weights_only=False)
+    program = torch.export.load(folder / "layer.pt2").module()
+    again = [pickle.loads(pickle.dumps(graph)), torch.fx.symbolic_trace(graph)]
+    torch.compiler.reset()
+    compiled = [
+        torch.compile(each, fullgraph=True, backend="aot_eager") for each in (graph, program)
+    ]
+    expected = torch.load(folder / "layer_results.pt")["output"]
+    for layer in (*again, *compiled):
+        torch.manual_seed(0)
+        torch.testing.assert_close(layer(stored.IDS), expected)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

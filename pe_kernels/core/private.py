@@ -6,6 +6,7 @@ Any of them may vanish in a release of torch, so each has a stand-in that is slo
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -101,9 +102,20 @@ def is_untouched(module: torch.nn.Module, forwards: tuple[Callable[..., object],
 JIT_MODULE = "torch._jit_internal"
 
 
+def is_functional(x: Tensor) -> bool:
+    """Whether it is in a graph that is being freed of mutation."""
+    return type(x).__name__ == "FunctionalTensor"
+
+
 def functional_base(x: Tensor) -> Tensor | None:
-    """What ``x`` is a view of, if it is one in a graph that is being freed of mutation."""
-    return getattr(x, "_base", None) if type(x).__name__ == "FunctionalTensor" else None
+    """What ``x`` is a view of, if it is one in such a graph."""
+    return getattr(x, "_base", None) if is_functional(x) else None
+
+
+def is_saving_graph() -> bool:
+    """Whether such a graph is for ``torch.export``. AOTInductor says that it is exporting, too."""
+    config = sys.modules.get("torch._functorch.config")
+    return not getattr(config, "decompose_custom_triton_ops", not torch.compiler.is_exporting())
 
 
 def edit_count(x: Tensor) -> int | None:

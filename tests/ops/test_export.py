@@ -1,4 +1,4 @@
-"""Exported programs save and load, and the reference backend exports to ONNX."""
+"""Exported programs save and load, and models export to ONNX."""
 
 import io
 import pathlib
@@ -97,11 +97,13 @@ def our_nodes(program):
 both_ways = pytest.mark.parametrize("strict", [False, True], ids=["nonstrict", "strict"])
 
 
-@both_ways
-def test_a_saved_program_runs_and_trains_at_other_shapes(strict):
+@pytest.mark.parametrize("form", ["nonstrict", "strict", "decomposed"])
+def test_a_saved_program_runs_and_trains_at_other_shapes(form):
     model = EveryEncoding()
-    program = torch.export.export(model, tokens(2, 5), dynamic_shapes=DYNAMIC, strict=strict)
-    program = reloaded(program)
+    program = torch.export.export(
+        model, tokens(2, 5), dynamic_shapes=DYNAMIC, strict=form == "strict"
+    )
+    program = reloaded(program.run_decompositions() if form == "decomposed" else program)
     if pe.backend_for(model.weight) != "reference":
         assert len(our_nodes(program)) == 2 * len(model.encodings)
     loaded = program.module()
@@ -171,8 +173,7 @@ def through_onnx(model, inputs, shapes):
     onnx, _, onnxruntime = (
         pytest.importorskip(name, reason=reason) for name in ("onnx", "onnxscript", "onnxruntime")
     )
-    with pe.use_backend("reference"):
-        program = torch.onnx.export(model.eval(), inputs, dynamic_shapes=shapes, verbose=False)
+    program = torch.onnx.export(model, inputs, dynamic_shapes=shapes, verbose=False)
     proto = program.model_proto
     onnx.checker.check_model(proto, full_check=True)
     assert {node.domain for node in proto.graph.node} == {""}
@@ -189,14 +190,22 @@ def through_onnx(model, inputs, shapes):
 
 def test_onnx_of_every_encoding():
     model = EveryEncoding()
-    run = through_onnx(model, tokens(2, 5), DYNAMIC)
+    run = through_onnx(model.eval(), tokens(2, 5), DYNAMIC)
     for inputs in (tokens(1, 1), tokens(3, 7, limit=16), tokens(4, 9, limit=2**31)):
         assert_close(run(*inputs), model.plain(*inputs))
 
 
+def test_onnx_of_a_program_that_holds_our_ops():
+    model = EveryEncoding(["rotary_half", "learned"])
+    program = torch.export.export(model, tokens(2, 5), dynamic_shapes=DYNAMIC)
+    assert our_nodes(program)
+    inputs = tokens(4, 9, limit=2**31)
+    assert_close(through_onnx(program, (), None)(*inputs), model.plain(*inputs))
+
+
 def test_onnx_of_a_decoding_step():
     model, shapes = Attention(), ({0: BATCH, 1: LENGTH}, {0: BATCH})
-    run = through_onnx(model, (torch.randn(2, 5, 3, WIDTH), torch.tensor([0, 1])), shapes)
+    run = through_onnx(model.eval(), (torch.randn(2, 5, 3, WIDTH), torch.tensor([0, 1])), shapes)
     for length in (1, 6):
         inputs = torch.randn(3, length, 3, WIDTH), torch.tensor([0, 2**24 + 1, 2**31 - 7])
         assert_close(run(*inputs), model.plain(*inputs))
@@ -211,12 +220,12 @@ def test_onnx_of_a_fixed_shape_and_offset():
 
     model, qk = Fixed(), torch.randn(2, 5, 3, WIDTH, dtype=torch.float16)
     expected = [y.half() for y in model.plain(qk, 2**31 - 7)]
-    assert_close(through_onnx(model, (qk,), None)(qk), expected)
+    assert_close(through_onnx(model.eval(), (qk,), None)(qk), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float64], ids=str)
 def test_onnx_angles_are_exact_at_large_positions(dtype):
-    run = through_onnx(Table(), (torch.arange(5).to(dtype),), ({0: LENGTH},))
+    run = through_onnx(Table().eval(), (torch.arange(5).to(dtype),), ({0: LENGTH},))
     scales = 2.0 ** torch.arange(32, dtype=torch.float64).repeat(8)
     positions = ((2 * torch.rand_like(scales) - 1) * scales).to(dtype)
     (table,) = run(positions)

@@ -265,8 +265,7 @@ def test_the_legacy_onnx_exporter():
     runtime = pytest.importorskip("onnxruntime")
     model, file, (x, ids) = Calling(whole).eval(), io.BytesIO(), inputs(7)
     names = {"input_names": ["x", "ids"], "dynamic_axes": {"x": [1], "ids": [1]}}
-    with pe.use_backend("reference"):
-        torch.onnx.export(model, inputs(5), file, dynamo=False, **names)
+    torch.onnx.export(model, inputs(5), file, dynamo=False, **names)
     feed = {"x": x.numpy(), "ids": ids.numpy()}
     (y,) = runtime.InferenceSession(file.getvalue()).run(None, feed)
     assert_close(torch.from_numpy(y), model(x, ids), rtol=1e-5, atol=1e-5)

@@ -22,10 +22,13 @@ FAULTS = [
     ("cuda", "csrc/cuda/embed_backward.cu", "inside && n <= last", "inside && n < last"),
     ("cuda", "csrc/cuda/add.cu", "given += g.position_seq", "given += 1"),
     ("cuda", "csrc/cuda/tiling.h", "(data) % 16 == 0", "(data) % 2 == 0"),
-    ("triton", "pe_kernels/backends/triton/add.py", "turn += step * TOKENS", "turn += step"),
-    ("gradcheck", "pe_kernels/ops/encode.py", '"inverse": not ctx.inverse', '"inverse": True'),
-    ("cpp", "pe_kernels/ops/plans.py", "for x in op.tensors", "for x in op.tensors[:4]"),
-    ("bad_arguments", "pe_kernels/ops/tokens.py", "shared.append(self.batch)", "pass"),
+    ("triton", "pe_kernels/ops/add/triton.py", "increment * TOKENS", "increment"),
+    ("gradcheck", "pe_kernels/ops/rope/op.py", "not ctx.inverse", "True"),
+    ("cpp", "csrc/torch/spec.cpp", "(halves + 1) >> 1", "(halves >> 30) << 29"),
+    ("bad_arguments", "csrc/torch/rope.cpp", "(is_packed || size_at", "(true || size_at"),
+    ("refuse_just", "pe_kernels/ops/rope/schema.py", "shared.append(where.batch)", "pass"),
+    ("cpp", "csrc/torch/tokens.cpp", "x.in_batch == x.heads * x.in_head", "true"),
+    ("each_table", "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
     ("cpp", "csrc/cpu/norm_rotate.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
     ("cpp", "csrc/cpu/norm_rotate.h", "tile.position_row(i));", "tile.position_row(0));"),
@@ -34,21 +37,24 @@ FAULTS = [
     ("cuda", "csrc/cuda/norm_tokens.cu", "tokens, round == 0}", "tokens, true}"),
     ("cuda", "csrc/cuda/norm_tiling.h", "&& is_aligned(x.grad)", ""),
     ("cuda", "csrc/cuda/pairs.cuh", "width - apart - slice * V", "width - apart"),
-    ("triton", "pe_kernels/backends/triton/norm.py", "grad_at += operand.grad_head", "pass"),
-    ("cpp", "pe_kernels/ops/norms.py", "side.weight.stride(0) if", "shape[-1] if"),
+    ("triton", "pe_kernels/ops/rope/triton/norm.py", "grad_offset += desc.grad_head", "pass"),
+    ("cpp", "csrc/torch/rope.cpp", "? x.weight.strides[0] :", "? x.in.width() :"),
     ("cpp", "csrc/cpu/dropout.h", ">= threshold", "> threshold"),
     ("frequent", "csrc/cpu/embed_backward.h", "a.io, t) + first, width", "a.io, t), width"),
     ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
     ("cuda", "csrc/cuda/sort_ids.cu", "  advance(1);", ""),
-    ("triton", "pe_kernels/backends/triton/group_ids.py", "theirs <= own", "theirs < own"),
+    ("triton", "pe_kernels/ops/embed_backward/triton/sort_ids.py", " <= own_ids", " < own_ids"),
     ("cuda", "csrc/cuda/tiling.h", "&& is_aligned(io.out[0])", ""),
-    ("cpp", "pe_kernels/ops/destinations.py", "-second.size < distance", "0 <= distance"),
-    ("cpp", "pe_kernels/ops/writing.py", "increment_version(outputs)", "pass"),
-    ("cpp", "pe_kernels/ops/rotate_out.py", "spec.start or 0", "0"),
+    ("reference", "pe_kernels/ops/rope/overlap.py", "-other.size < distance", "0 <= distance"),
+    ("cpp", "csrc/torch/overlap.cpp", "return gap >= 0 &&", "return distance >= 0 &&"),
+    ("cpp", "pe_kernels/ops/rope/out.py", "increment_version(values[-1])", "pass"),
+    ("cpp", "csrc/torch/rope.cpp", "skipped = first_rotated;", ""),
+    ("reference", "pe_kernels/ops/rope/out.py", "-1, spec.start, spec.dim", "-1, 0, spec.dim"),
 ]
-SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_sum_rows", "test_norm"]
+SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_embed_backward", "test_norm"]
 SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
+SUITE += ["ops/test_cpp_ops"]
 
 
 def is_caught(folder, selection):

@@ -258,7 +258,7 @@ class Op(Generic[Args, Result]):
         if _in_onnx():
             with mode:
                 return self._trace_reference(args)
-        if is_exporting() or self._backend(args) not in backends.IN_CPP:
+        if private.is_saving_graph() or self._backend(args) not in backends.IN_CPP:
             return mode.__torch_dispatch__(op, types, values, kwargs)  # type: ignore[no-any-return]
         with mode:
             args.check()

@@ -35,19 +35,30 @@ def split(tokens: Tokens, work: torch.dtype, device: torch.device) -> tuple[Tens
 def angles_and_gains(
     tokens: Tokens, spec: Spec, work: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    increments, phases, rates, gains, axes = constants.on_device(_table, device, spec, work)
     whole, fraction = split(tokens, work, device)
+    # An exported program takes no new constant while it is decomposed, as it is for ONNX.
+    by_element = torch.compiler.is_exporting() and private.is_functional(whole)
+    table = constants.on_device(_table, device, spec, work, by_element)
+    increments, phases, rates, gains, axes = table
     if spec.num_axes is not None:
         whole, fraction = whole[..., axes], fraction[..., axes]
     # The product wraps, which drops whole turns and nothing else.
     return (whole * increments + phases).to(work) * (math.tau / 2**64) + fraction * rates, gains
 
 
-def _table(device: torch.device, spec: Spec, work: torch.dtype) -> tuple[Tensor, ...]:
-    return tuple(
-        torch.tensor(each, dtype=work if type(each[0]) is float else torch.int64, device=device)
-        for each in spec.frequency_table()
-    )
+def _table(
+    device: torch.device, spec: Spec, work: torch.dtype, by_element: bool
+) -> tuple[Tensor, ...]:
+    def row(values: list[int] | list[float]) -> Tensor:
+        dtype = work if type(values[0]) is float else torch.int64
+        if not by_element:
+            return torch.tensor(values, dtype=dtype, device=device)
+        distinct = {
+            each: torch.full((1,), each, dtype=dtype, device=device) for each in set(values)
+        }
+        return torch.cat([distinct[each] for each in values])
+
+    return tuple(map(row, spec.frequency_table()))
 
 
 def rotate(rows: list[Tensor], tokens: Tokens, spec: Spec, inverse: bool = False) -> list[Tensor]:

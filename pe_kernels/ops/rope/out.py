@@ -42,6 +42,7 @@ def rope_out(
         if is_plain and each.is_neg():
             raise ValueError(f"{name} must not be a lazily negated view, got one")
         is_plain = is_plain and type(each) is Tensor and not each.requires_grad
+        is_plain = is_plain and (torch.is_inference_mode_enabled() or not each.is_inference())
     if is_plain:
         ROPE_OUT.run((*values, outs, backend))
     else:
@@ -63,10 +64,8 @@ class RopeOut(Op[RopeOutArgs, None]):
 
     def _write(self, *values: Any) -> None:
         """The C++ op, and what it cannot do through the stable ABI."""
-        outs = values[-1]
-        _refuse_inference_tensors(outs)
         self._cpp_op(*values)
-        increment_version(outs)
+        increment_version(values[-1])
 
     def dispatch(self, args: RopeOutArgs) -> None:
         if not symbols.in_jit_trace():
@@ -94,7 +93,10 @@ class RopeOut(Op[RopeOutArgs, None]):
 
     def _compute(self, args: RopeOutArgs) -> None:
         self._check_real(args)
-        _refuse_inference_tensors(args.out)
+        if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, args.out)):
+            raise RuntimeError(
+                "out must be a normal tensor outside inference mode, got one made inside it"
+            )
         in_place = overlap.check(args.named_tensors(), len(args.out))
         backend = self._backend(args)
         increment_version(args.out)
@@ -113,13 +115,6 @@ class RopeOut(Op[RopeOutArgs, None]):
         for each, out, y in zip(heads, args.out, outs, strict=True):
             if not each.merges_to_a_view():
                 out.copy_(each.restore(y))
-
-
-def _refuse_inference_tensors(outs: Sequence[Tensor]) -> None:
-    if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, outs)):
-        raise RuntimeError(
-            "out must be a normal tensor outside inference mode, got one that was made inside it"
-        )
 
 
 def _rotated_channels(args: RopeOutArgs, in_place: Sequence[bool]) -> list[RopeOutArgs]:

@@ -1,0 +1,84 @@
+"""How much Python of ours a call runs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import pe_kernels as pe
+
+PACKAGE = str(Path(pe.__file__).parent)
+IDS = torch.tensor([[1, 0, 3]])
+
+
+def entered(run):
+    """The name of each function of the package that `run` enters, once for each time."""
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            names.append(frame.f_code.co_name)
+
+    run()  # the first call fills caches, or compiles
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = pe.Embedding(5, 16, pe.Learned(9, 16), scale=2.0, dropout=0.1)
+        self.sinusoid, self.rope = pe.Sinusoidal(16), pe.Rotary(8, layout="half", seq_dim=1)
+        self.weight = torch.nn.Parameter(torch.ones(8))
+
+    def forward(self, ids):
+        x = self.sinusoid(self.embedding(ids), dropout=0.1).unflatten(-1, (2, 8))
+        q, k = pe.norm_rotate(*self.rope(x, x[:, :, :1]), self.rope, self.weight, self.weight)
+        cache = self.rope(k.detach(), out=torch.empty_like(k))
+        return (q * k + cache).sum()
+
+
+def test_a_compiled_training_step_enters_none():
+    torch.compiler.reset()
+    model = Model()
+    compiled = torch.compile(model, fullgraph=True)
+    assert entered(lambda: compiled(IDS).backward()) == []
+    assert all(each.grad.any() for each in model.parameters())
+    assert entered(lambda: model(IDS).backward())  # or the count would prove nothing
+
+
+def test_nor_does_a_graph_that_is_compiled_in_inference_mode():
+    torch.compiler.reset()
+    compiled = torch.compile(Model().eval(), fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        assert entered(lambda: compiled(IDS)) == []
+
+
+SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half", seq_dim=1)
+EMBEDDING = pe.Embedding(5, 8, pe.Learned(9, 8), scale=2.0, padding_idx=0, dropout=0.1, seq_dim=1)
+ENCODED = pe.Encoded(torch.nn.Embedding(5, 8), SINUSOID, dropout=0.1)
+Q, WEIGHT = torch.randn(1, 3, 2, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+K, CACHE = torch.randn(2, 1, 3, 2, 8)
+CALLS = {
+    "embed": lambda: pe.embed(IDS, EMBEDDING.weight, SINUSOID, offset=IDS[:, 0]),
+    "Embedding": lambda: EMBEDDING(IDS, offset=2),
+    "Encoded": lambda: ENCODED(IDS, positions=IDS),
+    "add": lambda: SINUSOID(Q[0], scale=2.0, dropout=0.1),
+    "rotary": lambda: ROPE(Q, K, positions=IDS),
+    "rotary with out": lambda: ROPE(K, out=CACHE),
+    "norm_rotate": lambda: pe.norm_rotate(Q, K, ROPE, WEIGHT, WEIGHT, offset=IDS[0, 0]),
+    "norm_rotate with out": lambda: pe.norm_rotate(K, None, ROPE, offset=3, out=CACHE),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_an_eager_call_enters_at_most_eight(name, grad):
+    with torch.set_grad_enabled(grad):
+        names = entered(CALLS[name])
+    assert 0 < len(names) <= 8, names
