@@ -115,6 +115,16 @@ def accumulation(runs: dict[str, Row]) -> str:
     return table(["Run", "Shape", "dtype", "ours, sparse", "ours, dense", "eager"], lines, 3)
 
 
+def small_calls(runs: dict[str, Row]) -> str:
+    lines = []
+    for name, run in runs.items():
+        for row in select(run, "small"):
+            _, rival = row["microseconds"]
+            times = [duration(ours(row)[1]), rival, number(ratio(row, rival))]
+            lines.append([RUNS[name], row["workload"], *times])
+    return table(["Run", "Work", "Ours", "Rival", "Its time over ours"], lines, 2)
+
+
 def new_lengths(runs: dict[str, Row]) -> str:
     lines = []
     for name, run in runs.items():
@@ -127,7 +137,9 @@ def new_lengths(runs: dict[str, Row]) -> str:
 
 def details(run: Row) -> str:
     rows = [
-        row for row in run["rows"] if row["suite"] not in ("step", "new length", "accumulation")
+        row
+        for row in run["rows"]
+        if row["suite"] not in ("step", "small", "new length", "accumulation")
     ]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
     names = [name for name in names if name not in ("out=", "in place", "copy_")]
@@ -217,6 +229,8 @@ def tables_page(runs: dict[str, Row]) -> str:
         f"tensors.\n\n{without_allocating(runs)}",
         "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
         f"\n\n{accumulation(runs)}",
+        "Small calls": "Wall time on one thread, beside the plain formula with a cached table."
+        f"\n\n{small_calls(runs)}",
         "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "
         f"almost none of it.\n\n{new_lengths(runs)}",
         "Peak memory, in MB": memory(runs),

@@ -10,7 +10,16 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import accumulation, contenders, measure, new_lengths, results, step, workloads
+from benchmarks import (
+    accumulation,
+    contenders,
+    measure,
+    new_lengths,
+    results,
+    small_calls,
+    step,
+    workloads,
+)
 from benchmarks.contenders import Contender
 
 LARGE = 2**23  # elements, from which slow rivals get fewer rounds
@@ -171,6 +180,33 @@ def test_gradient_accumulation(
     row: dict[str, Any] = {"suite": "accumulation", "workload": label, "dtype": dtype}
     row["pass"] = "backward"
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=0.5)
+    benchmark.extra_info.update(row)
+    rows.append(row)
+
+
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("name", small_calls.WORK)
+def test_small_calls(
+    benchmark: Any,
+    rows: list[dict[str, Any]],
+    pytestconfig: pytest.Config,
+    device: torch.device,
+    name: str,
+) -> None:
+    if pytestconfig.getoption("--shape"):
+        pytest.skip("only the given shapes were asked for")
+    row: dict[str, Any] = {"suite": "small", "workload": name, "dtype": "float32"}
+    row["pass"] = "backward" if "backward" in name else "forward"
+    threads, seconds = (
+        torch.get_num_threads(),
+        functools.partial(measure.wall_seconds, device=device, calls=5),
+    )
+    torch.set_num_threads(1)
+    try:
+        everyone = small_calls.contenders(name, device)
+        row["microseconds"] = take_turns(benchmark, everyone, seconds, rounds=10 * measure.ROUNDS)
+    finally:
+        torch.set_num_threads(threads)
     benchmark.extra_info.update(row)
     rows.append(row)
 

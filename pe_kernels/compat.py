@@ -27,7 +27,7 @@ from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
 from pe_kernels.ops.rope.op import rope
 from pe_kernels.ops.rope.out import rope_out
-from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
+from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs, given
 
 _OPS = torch.ops.pe_kernels
 
@@ -108,7 +108,9 @@ def _encode(
         raise ValueError("seed must be None to rotate without ids, got a tensor")
     args._replace(spec=NONE, positions=None, offsets=None).check()  # of the options left over
     place = {name: rest[name] for name in ("positions", "offsets", "offset", "seq_dim", "backend")}
-    rotated = _OPS.rope.default(*_rotation(x, k, encoding, **place)._replace(inverse=inverse))
+    rotated = given(
+        _OPS.rope.default(*_rotation(x, k, encoding, **place)._replace(inverse=inverse))
+    )
     if args.scales is None and args.scale == 1:
         return rotated
     return [y * (args.scale if args.scales is None else args.scales) for y in rotated]
@@ -147,7 +149,7 @@ def _write(args: RopeArgs, out: Tensor, k_out: Tensor | None) -> None:
     "str? backend=None) -> Tensor[]"
 )
 def _norm_rotate(**arguments: Any) -> Any:
-    return _OPS.rope.default(*_norm(**arguments))
+    return given(_OPS.rope.default(*_norm(**arguments)))
 
 
 @_old_op(
@@ -158,8 +160,8 @@ def _norm_rotate(**arguments: Any) -> Any:
 def _norm_rotate_backward(encoding: str, **rest: Any) -> list[Tensor]:
     wanted = {name: rest.pop(f"wants_{name}") for name in ("q", "k", "q_weight", "k_weight")}
     args = RopeBackwardArgs(spec=_spec(encoding), output_mask=list(wanted.values()), **rest)
-    found = dict(zip(filter(wanted.get, wanted), _OPS.rope_backward.default(*args), strict=True))
-    return [found[name] for name in ("q", "q_weight", "k", "k_weight") if name in found]
+    found = dict(zip(wanted, _OPS.rope_backward.default(*args), strict=True))
+    return [found[name] for name in ("q", "q_weight", "k", "k_weight") if wanted[name]]
 
 
 @_old_op(

@@ -57,8 +57,19 @@ print(*y.flatten().tolist())
     assert_is_the_models(processes.python("-c", code, path, *libraries, cwd=tmp_path).stdout)
 
 
-def test_cpp_wrapper():
+@pytest.mark.parametrize("backend", ["cpp", pytest.param("reference", marks=pytest.mark.slow)])
+def test_cpp_wrapper(backend):
+    """With one result and with two, forward and backward."""
+    rope = pe.Rotary(4, layout="half", frequencies=[1.5, -1e-3], start=2)
+
+    def step(weight):
+        x = pe.norm_rotate(pe.embed(IDS, weight, rope, offset=7), None, rope)
+        return rope(*rope(rope(x), x[:1]))[0]
+
     torch.compiler.reset()
-    rope, x = pe.Rotary(4, layout="half", frequencies=[1.5, -1e-3], start=2), torch.randn(3, 8)
-    compiled = torch.compile(rope, fullgraph=True, options={"cpp_wrapper": True})
-    assert torch.equal(compiled(x, offset=7), rope(x, offset=7))
+    weight, results = torch.randn(5, 8, requires_grad=True), []
+    for function in (step, torch.compile(step, fullgraph=True, options={"cpp_wrapper": True})):
+        with pe.use_backend(backend):
+            y = function(weight)
+        results.append([y, *torch.autograd.grad(y, weight, y.detach())])
+    assert all(map(torch.equal, *results))

@@ -36,10 +36,10 @@ constexpr struct {
     {"_embed_backward(Tensor ids, Tensor grad, " PE_ROWS
      ", SymInt? padding_idx, SymInt num_rows, ScalarType dtype) -> Tensor",
      boxed<ops::embed_backward>},
-    {"_rope(" PE_ROPE ") -> Tensor[]", boxed<ops::rope>},
+    {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", boxed<ops::rope>},
     {"_rope_out(" PE_ROPE ", Tensor(a!)[] out) -> ()", boxed<ops::rope_out>},
     {"_rope_backward(" PE_Q_AND_K ", Tensor q_grad, Tensor? k_grad, " PE_POSITIONS ", " PE_NORM
-     ", bool[] output_mask) -> Tensor[]",
+     ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
      boxed<ops::rope_backward>},
 };
 

@@ -1,6 +1,7 @@
 // Whether strided tensors share memory, exactly: slices of one projection interleave and do not.
 //
-// pe_kernels/ops/rope/footprints.py decides the same for traced tensors, and for the other backends.
+// pe_kernels/ops/rope/footprints.py decides the same for traced tensors, and for the other
+// backends.
 #pragma once
 
 #include "tensor.h"

@@ -307,8 +307,8 @@ void rope(StableIValue* values) {
   if (call.k.in) call.k.out = call.k.in.empty_like();
   const HugePages for_q(call.q.out), for_k(call.k.out);
   run(call, *spec, device);
-  Tensor results[] = {std::move(call.q.out), std::move(call.k.out)};
-  values[0] = release_list(results);
+  values[0] = call.q.out.release();
+  values[1] = release_optional(call.k.out);
 }
 
 void rope_out(StableIValue* values) {
@@ -370,9 +370,9 @@ void rope_backward(StableIValue* values) {
   }
   const HugePages for_q(q.out), for_k(k.out);
   run(call, *spec, device);
-  Tensor results[] = {std::move(q.out), std::move(k.out), std::move(q.weight_out),
-                      std::move(k.weight_out)};
-  values[0] = release_list(results);
+  for (Tensor* each : {&q.out, &k.out, &q.weight_out, &k.weight_out}) {
+    *values++ = release_optional(*each);
+  }
 }
 
 }  // namespace pe::ops

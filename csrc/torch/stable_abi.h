@@ -58,10 +58,8 @@ int32_t aoti_torch_delete_tensor_object(AtenTensorOpaque*);
 int32_t torch_string_c_str(StringOpaque*, const char**);
 int32_t torch_string_length(StringOpaque*, size_t*);
 int32_t torch_delete_string(StringOpaque*);
-int32_t torch_new_list_reserve_size(size_t, StableListOpaque**);
 int32_t torch_list_size(StableListOpaque*, size_t*);
 int32_t torch_list_get_item(StableListOpaque*, size_t, StableIValue*);
-int32_t torch_list_push_back(StableListOpaque*, StableIValue);
 int32_t torch_delete_list(StableListOpaque*);
 
 int32_t aoti_torch_library_init_fragment(const char* name_space, const char* file, uint32_t line,

@@ -93,15 +93,9 @@ class Stack {
   StableIValue* next_;
 };
 
-// Those of the tensors that are not None, as a result.
-template <size_t kCount>
-StableIValue release_list(Tensor (&tensors)[kCount]) {
-  StableListOpaque* list;
-  check_status(torch_new_list_reserve_size(kCount, &list), "make a list");
-  for (Tensor& each : tensors) {
-    if (each) torch_list_push_back(list, each.release());
-  }
-  return reinterpret_cast<StableIValue>(list);
+// For a result of the type `Tensor?`.
+static inline StableIValue release_optional(Tensor& x) {
+  return x ? reinterpret_cast<StableIValue>(new StableIValue(x.release())) : 0;
 }
 
 }  // namespace pe

@@ -239,4 +239,4 @@ def _norm_rotate(encoding: Rotary, q: Normed, k: Any, positions: Tensor, seq_dim
         seq_dim, norm.eps, norm.weight_offset, q.heads is not None, True, False, state.choice,
     )  # fmt: skip
     outputs = ROPE.run(args)
-    return outputs[0] if k is None else (outputs[0], outputs[1])
+    return outputs[0] if k is None else outputs

@@ -83,7 +83,7 @@ class Backwards(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if op is BACKWARD:
-            self.shapes += ([x.shape for x in result],)
+            self.shapes += ([x.shape for x in result if x is not None],)
         return result
 
 

@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from benchmarks import accumulation, contenders, measure, step, workloads
+from benchmarks import accumulation, contenders, measure, small_calls, step, workloads
 from examples.model import Size
 from pe_kernels import backends as selection
 from tests.support import backends
@@ -34,6 +34,7 @@ def main():
     for works in (workloads.MAIN, workloads.VARIANTS, workloads.ONE_TOKEN, workloads.LENGTHS):
         works[:] = dict.fromkeys(map(small, works))
     accumulation.WORK = small(accumulation.WORK)
+    small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cpu"] = (2, size, torch.float32)
     measure.ROUNDS, wall_seconds = 2, measure.wall_seconds

@@ -13,7 +13,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from pe_kernels import backends, libraries
 from pe_kernels.core import checks, modules, private, symbols
 from pe_kernels.ops.common import compile_cache
 
-Result = TypeVar("Result", Tensor, list[Tensor], None)
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor | None, ...] | None)
 
 
 class Arguments(Protocol):
@@ -117,7 +117,8 @@ class Op(Generic[Args, Result]):
         self._num_tensors = signature.count("Tensor ") + signature.count("Tensor? ")
         self._num_in_cpp = signature.count(",") + 1
 
-        library = define(f"{signature}, {python_only}) -> {returns}")
+        # jit.trace takes no optional result. As in torch's own ops, a Tensor may then be None.
+        library = define(f"{signature}, {python_only}) -> {returns.replace('?', '')}")
         self._python_op: Callable[..., Result] = getattr(_NAMESPACE, self.name).default
         library.impl(self.name, self._kernel(self._autograd), "Autograd")
         library.impl(self.name, self._kernel(self._compute), "CompositeExplicitAutograd")
@@ -213,8 +214,8 @@ class Op(Generic[Args, Result]):
             return self._trace_reference(args)
         if not trained:
             return self._below_autograd(args)
-        result = self._function.apply(functools.partial(self._below_autograd, args), args, *data)
-        return list(result) if isinstance(result, tuple) else result  # type: ignore[return-value]
+        compute = functools.partial(self._below_autograd, args)
+        return self._function.apply(compute, args, *data)  # type: ignore[no-any-return]
 
     def _below_autograd(self, args: Args) -> Result:
         with torch.ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS):  # type: ignore[attr-defined]
@@ -272,6 +273,6 @@ def _in_onnx() -> bool:
 
 def _detached(result: Result) -> Result:
     """Autograd forbids writing to a view that an op returns, even one of its own temporary."""
-    if result is None:
-        return None
-    return [y.detach() for y in result] if isinstance(result, list) else result.detach()
+    if isinstance(result, tuple):
+        return cast(Result, tuple(map(_detached, result)))
+    return cast(Result, None if result is None else result.detach())

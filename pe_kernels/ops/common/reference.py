@@ -1,6 +1,7 @@
 """Positions, angles and rotation in torch's own ops: what the references are made of."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def angles_and_gains(
 def _table(
     device: torch.device, spec: Spec, work: torch.dtype, by_element: bool
 ) -> tuple[Tensor, ...]:
-    def row(values: list[int] | list[float]) -> Tensor:
+    def row(values: Sequence[float]) -> Tensor:
         dtype = work if type(values[0]) is float else torch.int64
         if not by_element:
             return torch.tensor(values, dtype=dtype, device=device)
@@ -58,7 +59,8 @@ def _table(
         }
         return torch.cat([distinct[each] for each in values])
 
-    return tuple(map(row, spec.frequency_table()))
+    increments, phases, rates, gains, axes = spec.frequency_table()
+    return row(increments), row(phases), row(rates), row(gains), row(axes)
 
 
 def rotate(rows: list[Tensor], tokens: Tokens, spec: Spec, inverse: bool = False) -> list[Tensor]:

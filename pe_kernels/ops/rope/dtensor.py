@@ -8,14 +8,14 @@ from torch import Tensor
 from pe_kernels.ops.common.dtensor import Mesh, Split
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import overlap
-from pe_kernels.ops.rope.schema import Input, RopeArgs, RopeOutArgs, head_dim
+from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, head_dim, pair
 
 
-def rope(*values: Any) -> list[Tensor]:
+def rope(*values: Any) -> Outputs:
     args = RopeArgs(*values)
     mesh = Mesh(args.data(), args)
     args.check()  # on global shapes, so that every rank raises alike
-    return _rope(args, mesh)
+    return pair(_rope(args, mesh))
 
 
 def rope_out(*values: Any) -> None:
@@ -48,7 +48,7 @@ def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
     outputs = torch.ops.pe_kernels.rope.default(*args._replace(**local))
     return [
         mesh.respread(mesh.wrap_like(y, whole, x), split)
-        for (_, x, _), y in zip(inputs, outputs, strict=True)
+        for (_, x, _), y in zip(inputs, given(outputs), strict=True)
     ]
 
 

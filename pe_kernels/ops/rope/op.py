@@ -13,7 +13,16 @@ from pe_kernels.ops.common import jagged, ranks, tokens
 from pe_kernels.ops.common.op import Op
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import reference
-from pe_kernels.ops.rope.schema import BACKWARD_SCHEMA, SCHEMA, RopeArgs, RopeBackwardArgs
+from pe_kernels.ops.rope.schema import (
+    BACKWARD_SCHEMA,
+    SCHEMA,
+    Gradients,
+    Outputs,
+    RopeArgs,
+    RopeBackwardArgs,
+    given,
+    pair,
+)
 
 # q_weight, k_weight, eps, weight_offset and across_heads.
 Norm = tuple[Tensor | None, Tensor | None, float, float, bool]
@@ -27,8 +36,8 @@ def rope(
     seq_dim: int | None, norm: Norm | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Runs the op on a user's arguments. FX records it as one node."""
-    outputs = ROPE.run(from_user(q, k, spec, positions, offset, seq_dim, norm))
-    return outputs[0] if k is None else (outputs[0], outputs[1])
+    q, k = ROPE.run(from_user(q, k, spec, positions, offset, seq_dim, norm))
+    return q if k is None else (q, k)
 
 
 def from_user(
@@ -60,12 +69,12 @@ class Rope(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, compute: Callable[[], list[Tensor]], args: RopeArgs, *inputs: Tensor | None
-    ) -> tuple[Tensor, ...]:
+        ctx: Any, compute: Callable[[], Outputs], args: RopeArgs, *inputs: Tensor | None
+    ) -> Outputs:
         outputs, wanted = compute(), ctx.needs_input_grad[2:]
         kept = list(inputs) if args.norm else [None] * 4
         for n, y in enumerate(outputs):
-            if not (wanted[n] or wanted[2 + n]):
+            if y is not None and not (wanted[n] or wanted[2 + n]):
                 ctx.mark_non_differentiable(y)
                 kept[n] = kept[2 + n] = None
         # An offset that backward never reads may be advanced in place before it.
@@ -75,34 +84,31 @@ class Rope(torch.autograd.Function):
         )  # fmt: skip
         ctx.norm, ctx.inverse, ctx.backend = args.norm, args.inverse, args.backend or state.choice
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return outputs
 
     @staticmethod
-    def backward(
-        ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None = None
-    ) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> Gradients:
         q, k, q_weight, k_weight, *place = ctx.saved_tensors
         wants_q, wants_k, wants_q_weight, wants_k_weight = ctx.needs_input_grad[2:]
-        if k_grad is None or not (wants_k or wants_k_weight):
-            k = k_weight = k_grad = None
-            wants_k = wants_k_weight = False
-        if q_grad is None or not (wants_q or wants_q_weight):  # k, if anything, goes in its place
-            q, q_weight, q_grad, k, k_weight, k_grad = k, k_weight, k_grad, None, None, None
-            wants_q = wants_q_weight = False
+        has_q = q_grad is not None and (wants_q or wants_q_weight)
+        has_k = k_grad is not None and (wants_k or wants_k_weight)
+        if has_q and has_k:
+            inputs, grads = (q, k, q_weight, k_weight), (q_grad, k_grad)
+            mask = [wants_q, wants_k, wants_q_weight, wants_k_weight]
+        elif has_q:
+            inputs, grads = (q, None, q_weight, None), (q_grad, None)
+            mask = [wants_q, False, wants_q_weight, False]
+        elif has_k:  # in the place of q
+            inputs, grads = (k, None, k_weight, None), (k_grad, None)
             mask = [wants_k, False, wants_k_weight, False]
         else:
-            mask = [wants_q, wants_k, wants_q_weight, wants_k_weight]
-        found: Sequence[Tensor] = ()
-        if q_grad is not None and ctx.norm:
-            inputs = (q, k, q_weight, k_weight)
-            found = ROPE_BACKWARD.run(
-                (*inputs, q_grad, k_grad, *place, *ctx.options, mask, ctx.backend)
-            )
-        elif q_grad is not None:
-            inputs = (q_grad, k_grad, None, None)
-            found = ROPE.run((*inputs, *place, *ctx.options, False, not ctx.inverse, ctx.backend))
-        grads, wanted = iter(found), (wants_q, wants_k, wants_q_weight, wants_k_weight)
-        return None, None, *[next(grads) if each else None for each in wanted]
+            return (None,) * 6
+        if ctx.norm:
+            found = ROPE_BACKWARD.run((*inputs, *grads, *place, *ctx.options, mask, ctx.backend))
+        else:
+            options = (*ctx.options, False, not ctx.inverse, ctx.backend)
+            found = (*ROPE.run((*grads, None, None, *place, *options)), None, None)
+        return (None, None, *found) if has_q else (None, None, None, found[0], None, found[2])
 
 
 def merge_heads(args: RopeArgs, like: Sequence[Tensor]) -> tuple[RopeArgs, list[ranks.MergedHeads]]:
@@ -112,33 +118,34 @@ def merge_heads(args: RopeArgs, like: Sequence[Tensor]) -> tuple[RopeArgs, list[
     return args._replace(q=heads[0].merge(args.q), k=k, seq_dim=heads[0].seq_dim), heads
 
 
-def _rearrange(args: RopeArgs, kernel: Callable[[RopeArgs], list[Tensor]]) -> list[Tensor]:
+def _rearrange(args: RopeArgs, kernel: Callable[[RopeArgs], Outputs]) -> Outputs:
     if args.q.dim() <= ranks.MAX_DIMS:
         return kernel(args)
     merged, heads = merge_heads(args, [each.x for each in args.inputs()])
-    return [each.restore(y) for each, y in zip(heads, kernel(merged), strict=True)]
+    return pair([each.restore(y) for each, y in zip(heads, given(kernel(merged)), strict=True)])
 
 
 def _rearrange_backward(
-    args: RopeBackwardArgs, kernel: Callable[[RopeBackwardArgs], list[Tensor]]
-) -> list[Tensor]:
+    args: RopeBackwardArgs, kernel: Callable[[RopeBackwardArgs], Gradients]
+) -> Gradients:
     if args.q.dim() <= ranks.MAX_DIMS:
         return kernel(args)
     merged, heads = merge_heads(args.rope, [each.x for each in args.rope.inputs()])
     k_grad = None if args.k_grad is None else heads[1].merge(args.k_grad)
     args = args._replace(q_grad=heads[0].merge(args.q_grad), k_grad=k_grad)
     found = kernel(args._replace(q=merged.q, k=merged.k, seq_dim=merged.seq_dim))
-    heads = [each for each, wanted in zip(heads, args.output_mask, strict=False) if wanted]
-    return [each.restore(y) for each, y in zip(heads, found, strict=False)] + found[len(heads) :]
+    of_inputs = (None if y is None else heads[n].restore(y) for n, y in enumerate(found[:2]))
+    return (*of_inputs, *found[2:])
 
 
-def _jagged(args: RopeArgs) -> list[Tensor]:
+def _jagged(args: RopeArgs) -> Outputs:
     name = args.inputs()[0].name
     q = jagged.Rows(name, args.q, args.seq_dim)
     if args.k is not None and not jagged.share_rows(name, args.q, args.k):
-        return [y for each in args.apart() for y in _jagged(each)]
+        return pair([_jagged(each)[0] for each in args.apart()])
     k = None if args.k is None else jagged.Rows("k", args.k, q.seq).dense
-    return [q.wrap(y) for y in ROPE.run(args._replace(q=q.dense, k=k, **q.place(args)))]
+    outputs = ROPE.run(args._replace(q=q.dense, k=k, **q.place(args)))
+    return pair([q.wrap(y) for y in given(outputs)])
 
 
 ROPE = Op(

@@ -17,7 +17,7 @@ from pe_kernels.core.spec import parse, without_start
 from pe_kernels.ops.common import layouts, ranks
 from pe_kernels.ops.common.op import Op
 from pe_kernels.ops.rope import op, overlap, reference
-from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs
+from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs, given
 
 
 @fx.wrap
@@ -74,7 +74,7 @@ class RopeOut(Op[RopeOutArgs, None]):
         overlap.refuse_gradient(args.named_tensors())
         with symbols.reading_sizes():
             self._fake(args)
-        _copy(args.out, op.ROPE.run(args.rope))
+        _copy(args.out, given(op.ROPE.run(args.rope)))
 
     def _fake(self, args: RopeOutArgs) -> None:
         super()._fake(args)
@@ -89,7 +89,7 @@ class RopeOut(Op[RopeOutArgs, None]):
         if not any(map(_may_be_misplaced, args.out)):
             return super()._below_autograd(args)
         self._fake(args)
-        _copy(args.out, op.ROPE.run(args.rope))
+        _copy(args.out, given(op.ROPE.run(args.rope)))
 
     def _compute(self, args: RopeOutArgs) -> None:
         self._check_real(args)
@@ -153,7 +153,7 @@ def _copy(outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
 def _jagged(args: RopeOutArgs) -> None:
     """Jagged tensors may have to be rearranged, so the results are computed first and copied."""
     overlap.refuse_gradient(args.named_tensors())
-    results = op.ROPE.run(args.rope)
+    results = given(op.ROPE.run(args.rope))
     for (name, out), y in zip(args.outputs().items(), results, strict=True):
         checks.dtype(f"the dtype of {name}", out.dtype, (y.dtype,))
         if out.layout != y.layout or out.shape != y.shape:

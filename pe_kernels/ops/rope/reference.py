@@ -8,30 +8,40 @@ from pe_kernels.core import symbols
 from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops.common import layouts, reference
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope.schema import Input, RopeArgs, RopeBackwardArgs, RopeOutArgs, head_dim
+from pe_kernels.ops.rope.schema import (
+    Gradients,
+    Input,
+    Outputs,
+    RopeArgs,
+    RopeBackwardArgs,
+    RopeOutArgs,
+    given,
+    head_dim,
+    pair,
+)
 
 
-def rope(args: RopeArgs) -> list[Tensor]:
+def rope(args: RopeArgs) -> Outputs:
     inputs, rows = args.inputs(), []
     for each in inputs:
         x = each.x.to(args.working_dtype)
         rows.append(_weighted(args, each, x * _inv_rms(args, x)) if args.norm else x)
     rows = _rotate(args, rows, args.inverse)
-    return [
-        layouts.in_order_of(x, y.to(x.dtype)) for (_, x, _), y in zip(inputs, rows, strict=True)
-    ]
+    both = zip(inputs, rows, strict=True)
+    return pair([layouts.in_order_of(x, y.to(x.dtype)) for (_, x, _), y in both])
 
 
 def rope_out(args: RopeOutArgs) -> None:
-    for out, y in zip(args.out, rope(args.rope), strict=True):
+    for out, y in zip(args.out, given(rope(args.rope)), strict=True):
         out.copy_(y)
 
 
-def rope_backward(backward: RopeBackwardArgs) -> list[Tensor]:
+def rope_backward(backward: RopeBackwardArgs) -> Gradients:
     """With ``g`` inversely rotated, ``r`` the inverse RMS and ``n = x * r``, an input's gradient is
     ``r * (w * g - n * mean(w * g * n))``, and a weight's is the sum of ``g * n``.
     """
-    args, mask, of_inputs, of_weights = backward.rope, backward.output_mask, [], []
+    args, mask = backward.rope, backward.output_mask
+    found: list[Tensor | None] = [None] * 4
     grads = _rotate(args, [grad.to(args.working_dtype) for grad in backward.grads()], inverse=True)
     for n, (each, grad) in enumerate(zip(args.inputs(), grads, strict=True)):
         x = each.x.to(args.working_dtype)
@@ -40,11 +50,11 @@ def rope_backward(backward: RopeBackwardArgs) -> list[Tensor]:
         if mask[n]:
             weighted = _weighted(args, each, grad)
             result = r * (weighted - normed * _mean(args, weighted * normed))
-            of_inputs.append(layouts.in_order_of(each.x, result.to(each.x.dtype)))
+            found[n] = layouts.in_order_of(each.x, result.to(each.x.dtype))
         if mask[2 + n] and each.weight is not None:
             total = (grad * normed).sum_to_size(_weight_shape(args, each))
-            of_weights.append(total.reshape(each.weight.shape).to(each.weight.dtype).contiguous())
-    return of_inputs + of_weights
+            found[2 + n] = total.reshape(each.weight.shape).to(each.weight.dtype).contiguous()
+    return tuple(found)
 
 
 def _rotate(args: RopeArgs, rows: list[Tensor], inverse: bool) -> list[Tensor]:

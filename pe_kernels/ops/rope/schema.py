@@ -1,6 +1,7 @@
 """The arguments of ``rope``, ``rope_out`` and ``rope_backward``, their checks and their outputs."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,12 +17,24 @@ MAX_NORM_CHANNELS = 16384  # under one mean: a Triton program holds them all at 
 
 _INPUTS = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight"
 _OPTIONS = f"{tokens.SCHEMA}, float eps, float weight_offset, bool across_heads"
-SCHEMA = f"rope({_INPUTS}, {_OPTIONS}, bool norm, bool inverse) -> Tensor[]"
+# The results are no lists: under cpp_wrapper, torch crashes on a list of one tensor.
+SCHEMA = f"rope({_INPUTS}, {_OPTIONS}, bool norm, bool inverse) -> (Tensor, Tensor?)"
 OUT_SCHEMA = f"rope_out({_INPUTS}, {_OPTIONS}, bool norm, bool inverse, Tensor(a!)[] out) -> ()"
 BACKWARD_SCHEMA = (
     f"rope_backward({_INPUTS}, Tensor q_grad, Tensor? k_grad, {_OPTIONS}, bool[] output_mask) "
-    "-> Tensor[]"
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
 )
+
+Outputs = tuple[Tensor, Tensor | None]  # for q and for k
+Gradients = tuple[Tensor | None, ...]  # of q, k, q_weight and k_weight
+
+
+def pair(outputs: Sequence[Tensor]) -> Outputs:
+    return outputs[0], outputs[1] if len(outputs) > 1 else None
+
+
+def given(outputs: Outputs) -> list[Tensor]:
+    return [y for y in outputs if y is not None]
 
 
 class Input(NamedTuple):
@@ -95,8 +108,8 @@ class RopeArgs(NamedTuple):
         elif self.q_weight is not None or self.k_weight is not None or self.across_heads:
             raise ValueError("norm must be True with a weight or across_heads, got False")
 
-    def allocate(self) -> list[Tensor]:
-        return [layouts.empty_like(x) for _, x, _ in self.inputs()]
+    def allocate(self) -> Outputs:
+        return pair([layouts.empty_like(x) for _, x, _ in self.inputs()])
 
 
 class RopeOutArgs(NamedTuple):
@@ -215,9 +228,11 @@ class RopeBackwardArgs(NamedTuple):
                     f"got {tuple(grad.shape)}"
                 )
 
-    def allocate(self) -> list[Tensor]:
-        wanted = [(n, x) for n, x in enumerate(self[:4]) if x is not None and self.output_mask[n]]
-        return [layouts.empty_like(x) if n < 2 else x.new_empty(x.shape) for n, x in wanted]
+    def allocate(self) -> Gradients:
+        masked = zip(self[:4], self.output_mask, strict=True)
+        q, k, *weights = (x if is_wanted else None for x, is_wanted in masked)
+        inputs = [None if x is None else layouts.empty_like(x) for x in (q, k)]
+        return (*inputs, *(None if x is None else x.new_empty(x.shape) for x in weights))
 
 
 def head_dim(args: RopeArgs) -> int:

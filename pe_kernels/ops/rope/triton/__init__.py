@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pe_kernels.ops.common.triton.tiling import Rows
-from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
+from pe_kernels.ops.rope.schema import (
+    Gradients,
+    Outputs,
+    RopeArgs,
+    RopeBackwardArgs,
+    RopeOutArgs,
+    given,
+)
 from pe_kernels.ops.rope.triton.norm_tiling import NormTensors, launch_norm
 from pe_kernels.ops.rope.triton.rotate import launch_rotate
 
 
-def rope(args: RopeArgs) -> list[Tensor]:
+def rope(args: RopeArgs) -> Outputs:
     outputs = args.allocate()
-    _forward(args, outputs, given_out=False)
+    _forward(args, given(outputs), given_out=False)
     return outputs
 
 
@@ -20,10 +27,8 @@ def rope_out(args: RopeOutArgs) -> None:
     _forward(args.rope, args.out, given_out=True)
 
 
-def rope_backward(args: RopeBackwardArgs) -> list[Tensor]:
-    results, forward = args.allocate(), args.rope
-    remaining = iter(results)
-    outputs = [next(remaining) if wanted else None for wanted in args.output_mask]
+def rope_backward(args: RopeBackwardArgs) -> Gradients:
+    outputs, forward = args.allocate(), args.rope
     tensors = [
         NormTensors(each, outputs[n], grad, outputs[2 + n])
         for n, (each, grad) in enumerate(zip(forward.inputs(), args.grads(), strict=True))
@@ -33,7 +38,7 @@ def rope_backward(args: RopeBackwardArgs) -> list[Tensor]:
             each.weight_out.zero_()
     for group in _group_by_launch(tensors):
         launch_norm(forward, group, given_out=False)
-    return results
+    return outputs
 
 
 def _forward(args: RopeArgs, outputs: Sequence[Tensor], given_out: bool) -> None:
