@@ -77,18 +77,19 @@ def ninja(
     return directory / name
 
 
-def _stub(directory: Path, name: str) -> list[str]:
-    """Linker flags for a dependency on the library ``name``, which is not here to link to.
+def _stub(directory: Path, name: str) -> str:
+    """The linker's options, between commas, for a dependency on the library ``name``.
 
-    The loader then finds its symbols in the real one, which the process has loaded already.
+    That is not here to link to. The loader finds its symbols in the real one, which the process
+    has loaded already.
     """
     if sys.platform == "darwin":
-        return ["-undefined", "dynamic_lookup"]
+        return "-undefined,dynamic_lookup"
     stub = directory / "stubs" / name
     stub.parent.mkdir(parents=True, exist_ok=True)
     command = [*host_compiler(), "-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull]
     subprocess.run([*command, "-o", stub], check=True)
-    return ["-Xlinker", "--no-as-needed", f"stubs/{name}", "-Xlinker", "--as-needed"]
+    return f"--no-as-needed,stubs/{name},--as-needed"  # as one option, or nvcc would reorder them
 
 
 def _interface_flag() -> str:
@@ -131,7 +132,7 @@ def cpu_kernels(machine: str) -> Objects:
 def cpu(directory: Path, flags: Sequence[str] = ()) -> Path:
     compiler = [*host_compiler(), *HOST_FLAGS, *flags]
     ops = {each.stem: (each, [_interface_flag()]) for each in sorted(CSRC.glob("torch/*.cpp"))}
-    link = ["-shared", *_stub(directory, "libtorch_cpu.so"), "-ldl", "-pthread"]
+    link = ["-shared", "-Wl," + _stub(directory, "libtorch_cpu.so"), "-ldl", "-pthread"]
     if sys.platform != "darwin":
         link.append("-Wl,-soname,libpe_cpu.so")  # by which the CUDA library finds it
     objects = {**cpu_kernels(platform.machine().lower()), **ops}
@@ -205,5 +206,5 @@ def cuda(directory: Path) -> Path:
     # NVIDIA's pip packages keep their libraries in lib, where nvcc does not look.
     link = ["-shared", "-cudart=static", f"-L{Path(nvcc).parent.parent / 'lib'}"]
     link.append("--no-device-link")  # no kernel calls into another file, and it would record paths
-    link += _stub(directory, "libpe_cpu.so")
+    link += ["-Xlinker", _stub(directory, "libpe_cpu.so")]
     return ninja(directory, "libpe_cuda.so", compiler, objects, link)

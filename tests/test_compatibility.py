@@ -87,6 +87,38 @@ SCHEMAS = [
     "bool across_heads=False, str? backend=None) -> ()",
 ]
 
+PLACE_ARGUMENTS = "Tensor? positions, Tensor? offsets, SymInt offset, str spec, int? seq_dim"
+ROWS = f"Tensor? scales, Tensor? seed, Tensor? token_numbers, {PLACE_ARGUMENTS}, "
+ROWS += "float scale, float dropout"
+Q_AND_K = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight"
+NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads"
+# The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
+for name, arguments, more, returns in [
+    (
+        "embed",
+        f"Tensor ids, Tensor weight, Tensor? table, {ROWS}, int? padding_idx, bool encode_padding",
+        ", bool sparse",
+        "Tensor",
+    ),
+    ("add", f"Tensor x, Tensor? table, {ROWS}", "", "Tensor"),
+    (
+        "embed_backward",
+        f"Tensor ids, Tensor grad, {ROWS}, SymInt? padding_idx, SymInt num_rows, ScalarType dtype",
+        "",
+        "Tensor",
+    ),
+    ("rope", f"{Q_AND_K}, {NORM}, bool norm, bool inverse", "", "(Tensor, Tensor?)"),
+    ("rope_out", f"{Q_AND_K}, {NORM}, bool norm, bool inverse, Tensor(a!)[] out", "", "()"),
+    (
+        "rope_backward",
+        f"{Q_AND_K}, Tensor q_grad, Tensor? k_grad, {NORM}, bool[] output_mask",
+        "",
+        "(Tensor?, Tensor?, Tensor?, Tensor?)",
+    ),
+]:
+    SCHEMAS.append(f"_{name}({arguments}) -> {returns}")
+    SCHEMAS.append(f"{name}({arguments}{more}, str? backend) -> {returns.replace('?', '')}")
+
 
 def test_public_names():
     assert set(pe.__all__) == {name.split(".")[0] for name in SIGNATURES} - {"hf"}
@@ -109,6 +141,15 @@ JSON = '{"kind":"rotary","blocks":[{"dim":4,"layout":"half","base":50.0}],"start
 SINES = '{"kind":"sinusoidal","blocks":[{"dim":8,"layout":"half","cos_first":true}]}'
 ROPE = pe.Rotary(4, layout="half", base=50.0, start=2)
 SINUSOID = pe.Sinusoidal(8, layout="half", cos_first=True)
+
+
+def test_the_strings_of_encodings():
+    assert ROPE._spec == "rotary start=2 dim=4 layout=half base=50.0"
+    assert SINUSOID._spec == "sinusoidal dim=8 layout=half cos_first=True"
+    part = pe.Sinusoidal(2, shift=0.5, frequencies=[1e-7], gain=2)
+    block = "dim=2 layout=interleaved shift=0.5 frequencies=1e-07 gain=2.0"
+    assert pe.Axial(part, part)._spec == f"sinusoidal {block} axes=0 {block} axes=1"
+    assert pe.Normalized(3)._spec == "normalized length=3.0"
 
 
 def test_the_old_ops_compute_what_the_public_functions_do():

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import pe_kernels as pe
 from pe_kernels import libraries
-from tests.support import backends, oracle
+from tests.support import backends, oracle, watching
 from tests.support.norm_cases import Law
 from tests.support.oracle import DTYPES, Part, Recipe, assert_same_bits
 
@@ -226,7 +226,7 @@ def test_backward_keeps_only_the_inputs(device, k_is_frozen):
             q, k, rotary(16).build(), q_weight, k_weight, positions=positions, seq_dim=2
         )
     assert sorted(x.data_ptr() for x in saved) == sorted(x.data_ptr() for x in kept)
-    assert "eps" in repr(vars(y.grad_fn)) and "tensor" not in repr(vars(y.grad_fn))
+    assert "1e-06" in repr(vars(y.grad_fn)) and "tensor" not in repr(vars(y.grad_fn))
 
 
 @pytest.mark.parametrize("shape", [(1, 2**16, 2, 16), (2**17, 1, 16), (2**16, 2, 16)])
@@ -237,7 +237,7 @@ def test_backwards_scratch_does_not_grow_with_the_tokens(shape, seq_dim):
     y = pe.norm_rotate(x, None, None, weight, seq_dim=seq_dim)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         found = torch.autograd.grad(y, (x, weight), grad)
-    (scratch,) = [e.cpu_memory_usage for e in profiler.events() if e.name == "aten::new_empty"]
+    scratch = sum(watching.allocations(profiler)) - x.nbytes - weight.nbytes
     assert 0 < scratch <= x.nbytes / 64
     Law(Recipe("none", 16), *oracle.counting(1)).check(x, weight, y, grad, *found)
 

@@ -146,10 +146,10 @@ void Tensor::check(const Tensor& first) const {
   check_status(aoti_torch_get_storage_size(handle(), &held), "read a tensor");
   for (int64_t d = 0; d < dim; ++d) last += (sizes[d] - 1) * strides[d];
   if (const int64_t needed = (last + 1) * itemsize(); held < needed) {
-    throw std::runtime_error(std::string(name) +
-                             " must have its data allocated, got a storage of " +
-                             std::to_string(held) + " bytes where its shape " + joined(sizes, dim) +
-                             " needs " + std::to_string(needed));
+    throw std::runtime_error(
+        std::string(name) + " must have its data allocated, got a storage of " +
+        std::to_string(held) + " bytes where its shape " + joined(sizes, dim) + " needs " +
+        std::to_string(needed) + ". FSDP frees a weight outside its module's forward");
   }
 }
 

@@ -6,7 +6,6 @@ Any of them may vanish in a release of torch, so each has a stand-in that is slo
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ probed: list[str] = []
 missing: list[str] = []
 
 
-def _find(path: str) -> object:
+def _find(path: str) -> Any:
     probed.append(path)
     try:
         return operator.attrgetter(path)(torch)
@@ -31,13 +30,14 @@ def _find(path: str) -> object:
 
 def _question(path: str) -> Callable[[], bool]:
     """A function of torch that asks whether something is there. If it is gone, the thing may be."""
-    found = _find(path)
-    return found if callable(found) else lambda: True
+    return _find(path) or (lambda: True)
 
 
 has_dispatch_mode = _question("_C._len_torch_dispatch_stack")
 has_transform = _question("_C._are_functorch_transforms_active")
 has_global_hooks = _question("nn.modules.module._has_any_global_hook")
+_compile_context = _find("_guards.CompileContext.try_get")
+_function_modes = _find("overrides._get_current_function_mode_stack")
 
 # Negative outside forward-mode AD.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
@@ -112,10 +112,16 @@ def functional_base(x: Tensor) -> Tensor | None:
     return getattr(x, "_base", None) if is_functional(x) else None
 
 
-def is_saving_graph() -> bool:
-    """Whether such a graph is for ``torch.export``. AOTInductor says that it is exporting, too."""
-    config = sys.modules.get("torch._functorch.config")
-    return not getattr(config, "decompose_custom_triton_ops", not torch.compiler.is_exporting())
+def is_for_a_compiler() -> bool:
+    """Whether such a graph is traced by ``torch.compile`` or AOTInductor, which see to gradients
+    themselves. Any other tracer hands its graph to a user, who may train it."""
+    return bool(_compile_context and _compile_context())
+
+
+def only_sets_the_device() -> bool:
+    """Whether the one torch function mode is that of ``torch.set_default_device``."""
+    modes = _function_modes() if _function_modes else []
+    return len(modes) == 1 and type(modes[0]).__name__ == "DeviceContext"
 
 
 def edit_count(x: Tensor) -> int | None:

@@ -66,8 +66,7 @@ def test_many_calls_and_ten_thousand_encodings_leak_nothing(calls):
                 rope(x, x, offset=n)
                 if n % 50 == 0:
                     pe.embed(ids, weight, rope).sum().backward()
-                    with torch.device("cpu"):  # by way of the Python op
-                        rope(x, offset=n)
+                    rope(x.expand(1, 1, 1, 1, 64), offset=n, seq_dim=1)  # by the Python op
                     with contextlib.suppress(ValueError):
                         rope(x, x, positions=weight, out=(x, x))
 

@@ -158,6 +158,32 @@ def test_whatever_watches_torch_sees_the_registered_op(watcher):
     assert seen.count(torch.ops.pe_kernels.rope.default) == 1 and torch.equal(y, ROPE(x))
 
 
+def test_a_functional_graph_that_is_not_a_compilers_can_be_trained():
+    from torch._functorch.aot_autograd import aot_export_module
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return (ROPE(x) + x,)
+
+    graph, _ = aot_export_module(Model(), (torch.randn(3, 6),), trace_joint=False)
+    x = torch.randn(3, 6, requires_grad=True)
+    found, expected = (torch.autograd.grad(f(x)[0].sum(), x) for f in (graph, Model()))
+    torch.testing.assert_close(found, expected)
+
+
+def test_an_error_of_a_hook_is_raised_once():
+    packed = []
+
+    def pack(x):
+        packed.append(x)
+        raise ValueError("no room")
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
+    with hooks, pytest.raises(ValueError, match="no room"):
+        pe.embed(IDS, torch.randn(4, 6, requires_grad=True), None)
+    assert len(packed) == 1
+
+
 def test_meta_tensors_give_shapes_and_gradients():
     embedding = pe.Embedding(9, 6, ROPE, device="meta")
     y = embedding(IDS.to("meta"))

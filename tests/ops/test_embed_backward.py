@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import pe_kernels as pe
 from pe_kernels.core import private
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
-from tests.support import backends, masks, ops, oracle
+from tests.support import backends, masks, ops, oracle, watching
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits
 
 ROTARY = Recipe("rotary", 16, (Part(16, "half"),))
@@ -105,9 +105,7 @@ def test_backward_calls_no_torch_op_but_allocation_and_copies_no_gradient(
         "aten::new_empty",
         "aten::empty_strided",
     }
-    assert all(
-        each.cpu_memory_usage + each.device_memory_usage <= grad.nbytes / 8 for each in events
-    )
+    assert 0 < max(watching.allocations(seen)) <= grad.nbytes / 8
 
 
 def test_backward_is_four_launches():

@@ -12,7 +12,7 @@ import pe_kernels as pe
 from pe_kernels import backends
 from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import backends as stand_ins
-from tests.support import ops, outs, processes
+from tests.support import ops, outs, processes, watching
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits, counting
 
 ROPE = pe.Rotary(16, layout="half", gain=1.2, seq_dim=1)
@@ -164,7 +164,7 @@ def test_autograd_notices_the_write(device, turn, watched):
     fused, q, k, _ = projection(device)
     leaf, cache = torch.ones((), device=device, requires_grad=True), torch.zeros_like(k)
     losses = [(leaf * each).sum() for each in (fused, cache)]
-    with torch.device("cpu") if watched else torch.no_grad():
+    with watching.Watcher() if watched else torch.no_grad():
         turn(q, k, out=(q, cache))
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -76,6 +76,11 @@ CALLS = {
 }
 
 
+def test_a_default_device_does_not_send_a_call_the_long_way():
+    with torch.device("cpu"):
+        assert "dispatch" not in entered(CALLS["rotary"])
+
+
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", CALLS)
 def test_an_eager_call_enters_at_most_eight(name, grad):

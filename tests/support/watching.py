@@ -1,4 +1,4 @@
-"""Which ops a call runs."""
+"""Which ops a call runs, and what it allocates."""
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -9,6 +9,12 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.seen += (op,)
         return op(*args, **(kwargs or {}))
+
+
+def allocations(profile):
+    """In bytes, from a profile with `profile_memory`. The C++ ops allocate through no torch op."""
+    events = profile.profiler.kineto_results.events()
+    return [each.nbytes() for each in events if each.name() == "[memory]" and each.nbytes() > 0]
 
 
 def ops(function, *args, **kwargs):

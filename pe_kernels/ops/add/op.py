@@ -36,8 +36,9 @@ def add(
 
 class Add(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], args: AddArgs, *_: Tensor) -> Tensor:
-        y, table = compute(), args.table
+    def forward(ctx: Any, call: tuple[AddArgs, Tensor], *_: Tensor) -> Tensor:
+        args, y = call
+        table = args.table
         # An offset that backward never reads may be advanced in place before it.
         is_read = table is not None and table.requires_grad
         place = (args.positions, args.offsets) if is_read else (None, None)
@@ -62,7 +63,7 @@ class Add(torch.autograd.Function):
             x_grad = ADD.run(args._replace(spec=NONE, positions=None, offsets=None))
         elif wants_x:
             x_grad = grad if scales is None and args.scale == 1 else grad * rows.scale_of(args)
-        return None, None, x_grad, table_grad
+        return None, x_grad, table_grad
 
 
 def _rearrange(args: AddArgs, kernel: Callable[[AddArgs], Tensor]) -> Tensor:

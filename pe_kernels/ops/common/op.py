@@ -9,7 +9,6 @@ one that C++ refuses, to be served or to be told what is wrong. Exported program
 op. ``torch.compile`` and AOTInductor trace through it, so their graphs hold the C++ op.
 """
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -56,6 +55,7 @@ class Arguments(Protocol):
 
 Args = TypeVar("Args", bound=Arguments)
 
+_OUT_OF_MEMORY = "out of memory"  # in the errors of csrc/torch, and of CUDA
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _AUTOGRAD_KEYS = (
     torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
@@ -87,8 +87,8 @@ class Op(Generic[Args, Result]):
         arguments: The named tuple of the Python op's arguments.
         reference: The definition, in torch's own ops.
         python_only: The arguments that the Python op has after those of the C++ op.
-        function: The gradient of the first ``differentiable`` tensors. Its inputs are a function
-            that computes the result, the arguments, and those tensors. The reference serves the
+        function: The gradient of the first ``differentiable`` tensors. Its inputs are the pair
+            of the arguments and their result, and then those tensors. The reference serves the
             gradient of any other.
         rearrange: Brings checked arguments to the form that kernels take, and calls a kernel.
         jagged: Runs a call with jagged tensors.
@@ -122,7 +122,8 @@ class Op(Generic[Args, Result]):
         self._python_op: Callable[..., Result] = getattr(_NAMESPACE, self.name).default
         library.impl(self.name, self._kernel(self._autograd), "Autograd")
         library.impl(self.name, self._kernel(self._compute), "CompositeExplicitAutograd")
-        private.register_for_transforms(library, self.name, self._kernel(self._trace_reference))
+        trace_reference = self._kernel(self._trace_reference)
+        private.register_for_transforms(library, self.name, trace_reference)
         qualified = f"pe_kernels::{self.name}"
         torch.library.register_fake(qualified, self._kernel(self._fake), lib=library)
         if libraries.has_op(f"_{schema}"):
@@ -131,6 +132,7 @@ class Op(Generic[Args, Result]):
             self._eager_cpp_op: Callable[..., Result] = packet.op  # the same, by a shorter way
             torch.library.register_fake(packet.default, self._kernel(self._fake), lib=library)
             library.impl(f"_{self.name}", torch.library.fallthrough_kernel, "Autograd")
+            private.register_for_transforms(library, f"_{self.name}", trace_reference)
         if private.FUNCTIONAL_MODE is not None:
             mode = private.FUNCTIONAL_MODE
             torch.library.register_torch_dispatch(qualified, mode, self._lower, lib=library)
@@ -142,7 +144,7 @@ class Op(Generic[Args, Result]):
         if (
             is_compiling()
             or not backends.selects_cpp_ops(values[-1], first.device)
-            or has_torch_function_unary(first)
+            or (has_torch_function_unary(first) and not private.only_sets_the_device())
             or private.has_dispatch_mode()
             or private.has_transform()
             or private.dual_level() >= 0
@@ -155,18 +157,20 @@ class Op(Generic[Args, Result]):
                 if type(x) is not Tensor and type(x) is not Parameter:
                     return self.dispatch(self._arguments(*values))
                 needs_grad = needs_grad or x.requires_grad
-        try:
-            if not (needs_grad and torch.is_grad_enabled()):
-                return self._eager_cpp_op(*values[: self._num_in_cpp])
+        if needs_grad := needs_grad and torch.is_grad_enabled():
             for x in values[self._differentiable : self._num_tensors]:
                 if x is not None and x.requires_grad:
-                    break
-            else:
-                compute = functools.partial(self._eager_cpp_op, *values[: self._num_in_cpp])
-                args, data = self._arguments(*values), values[: self._differentiable]
-                return self._function.apply(compute, args, *data)  # type: ignore[no-any-return]
-        except (ValueError, RuntimeError):
-            pass  # C++ refuses before it writes anything
+                    return self.dispatch(self._arguments(*values))
+        try:
+            result = self._eager_cpp_op(*values[: self._num_in_cpp])
+        except (ValueError, RuntimeError) as error:
+            if not _is_refusal(error):
+                raise
+        else:
+            if not needs_grad:
+                return result
+            call = (self._arguments(*values), result)
+            return self._function.apply(call, *values[: self._differentiable])  # type: ignore[no-any-return]
         return self.dispatch(self._arguments(*values))
 
     def dispatch(self, args: Args) -> Result:
@@ -212,10 +216,8 @@ class Op(Generic[Args, Result]):
             trained and (not data or any(x is not None and x.requires_grad for x in others))
         ):
             return self._trace_reference(args)
-        if not trained:
-            return self._below_autograd(args)
-        compute = functools.partial(self._below_autograd, args)
-        return self._function.apply(compute, args, *data)  # type: ignore[no-any-return]
+        result = self._below_autograd(args)
+        return self._function.apply((args, result), *data) if trained else result
 
     def _below_autograd(self, args: Args) -> Result:
         with torch.ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS):  # type: ignore[attr-defined]
@@ -244,8 +246,17 @@ class Op(Generic[Args, Result]):
             return _detached(self._rearrange(args, getattr(module, self.name)))
         try:
             return _detached(self._rearrange(args, self._launch))
-        except RuntimeError:
-            args.allocate()  # for torch's own OutOfMemoryError, which cannot pass the stable ABI
+        except RuntimeError as error:
+            if _OUT_OF_MEMORY not in str(error):
+                raise
+        # Torch's own error cannot pass the stable ABI, so have it raised again.
+        args.allocate()
+        torch.cuda.empty_cache()  # an encoding's frequencies are outside torch's allocator
+        try:
+            return _detached(self._rearrange(args, self._launch))
+        except RuntimeError as error:
+            if _OUT_OF_MEMORY in str(error):
+                raise torch.OutOfMemoryError(str(error)) from None
             raise
 
     def _launch(self, args: Args) -> Result:
@@ -259,11 +270,16 @@ class Op(Generic[Args, Result]):
         if _in_onnx():
             with mode:
                 return self._trace_reference(args)
-        if private.is_saving_graph() or self._backend(args) not in backends.IN_CPP:
+        if not private.is_for_a_compiler() or self._backend(args) not in backends.IN_CPP:
             return mode.__torch_dispatch__(op, types, values, kwargs)  # type: ignore[no-any-return]
         with mode:
             args.check()
             return _detached(self._rearrange(args, self._launch))
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a C++ op has given up before it wrote anything, so that the call can be repeated."""
+    return isinstance(error, (ValueError, NotImplementedError)) or _OUT_OF_MEMORY in str(error)
 
 
 def _in_onnx() -> bool:

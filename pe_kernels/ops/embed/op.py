@@ -46,8 +46,8 @@ def embed(
 
 class Embed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], args: EmbedArgs, *_: Tensor) -> Tensor:
-        y = compute()
+    def forward(ctx: Any, call: tuple[EmbedArgs, Tensor], *_: Tensor) -> Tensor:
+        args, y = call
         table, ctx.rotates = args.table, args.spec.startswith("rotary")
         # An offset that backward never reads may be advanced in place before it.
         is_read = ctx.rotates or (table is not None and table.requires_grad)
@@ -79,7 +79,7 @@ class Embed(torch.autograd.Function):
             if not ctx.rotates:  # what is added has no part in it
                 args = args._replace(spec=NONE, positions=None, offsets=None)
             weight_grad = sparse_gradient(args) if ctx.sparse else EMBED_BACKWARD.run(args)
-        return None, None, None, weight_grad, table_grad
+        return None, None, weight_grad, table_grad
 
 
 def _rearrange(args: EmbedArgs, kernel: Callable[[EmbedArgs], Tensor]) -> Tensor:

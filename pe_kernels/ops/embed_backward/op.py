@@ -57,16 +57,15 @@ class EmbedBackward(torch.autograd.Function):
     """Its own gradient is the lookup, so derivatives of any order run on the kernels."""
 
     @staticmethod
-    def forward(
-        ctx: Any, compute: Callable[[], Tensor], args: EmbedBackwardArgs, *_: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, call: tuple[EmbedBackwardArgs, Tensor], *_: Tensor) -> Tensor:
+        args, sums = call
         ctx.save_for_backward(
             args.ids, args.scales, args.seed, args.token_numbers, args.positions, args.offsets
         )
         ctx.options = (args.offset, args.spec, args.seq_dim, args.scale, args.dropout)
         ctx.skipped_id, ctx.dtype = args.skipped_id, args.grad.dtype
         ctx.backend = args.backend or state.choice
-        return compute()
+        return sums
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -75,7 +74,7 @@ class EmbedBackward(torch.autograd.Function):
         rows = torch.ops.pe_kernels.embed.default(*lookup)
         if ctx.skipped_id >= 0:
             rows = rows.masked_fill((ids == ctx.skipped_id).unsqueeze(-1), 0)
-        return None, None, None, rows.to(ctx.dtype)
+        return None, None, rows.to(ctx.dtype)
 
 
 def _rearrange(args: EmbedBackwardArgs, kernel: Callable[[EmbedBackwardArgs], Tensor]) -> Tensor:

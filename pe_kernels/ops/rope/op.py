@@ -68,10 +68,8 @@ class Rope(torch.autograd.Function):
     """A rotation alone keeps no input. A norm keeps its inputs, and backward finds it again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, compute: Callable[[], Outputs], args: RopeArgs, *inputs: Tensor | None
-    ) -> Outputs:
-        outputs, wanted = compute(), ctx.needs_input_grad[2:]
+    def forward(ctx: Any, call: tuple[RopeArgs, Outputs], *inputs: Tensor | None) -> Outputs:
+        (args, outputs), wanted = call, ctx.needs_input_grad[1:]
         kept = list(inputs) if args.norm else [None] * 4
         for n, y in enumerate(outputs):
             if y is not None and not (wanted[n] or wanted[2 + n]):
@@ -89,7 +87,7 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> Gradients:
         q, k, q_weight, k_weight, *place = ctx.saved_tensors
-        wants_q, wants_k, wants_q_weight, wants_k_weight = ctx.needs_input_grad[2:]
+        wants_q, wants_k, wants_q_weight, wants_k_weight = ctx.needs_input_grad[1:]
         has_q = q_grad is not None and (wants_q or wants_q_weight)
         has_k = k_grad is not None and (wants_k or wants_k_weight)
         if has_q and has_k:
@@ -102,13 +100,13 @@ class Rope(torch.autograd.Function):
             inputs, grads = (k, None, k_weight, None), (k_grad, None)
             mask = [wants_k, False, wants_k_weight, False]
         else:
-            return (None,) * 6
+            return (None,) * 5
         if ctx.norm:
             found = ROPE_BACKWARD.run((*inputs, *grads, *place, *ctx.options, mask, ctx.backend))
         else:
             options = (*ctx.options, False, not ctx.inverse, ctx.backend)
             found = (*ROPE.run((*grads, None, None, *place, *options)), None, None)
-        return (None, None, *found) if has_q else (None, None, None, found[0], None, found[2])
+        return (None, *found) if has_q else (None, None, found[0], None, found[2])
 
 
 def merge_heads(args: RopeArgs, like: Sequence[Tensor]) -> tuple[RopeArgs, list[ranks.MergedHeads]]:

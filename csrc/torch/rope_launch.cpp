@@ -1,0 +1,165 @@
+#include "rope.h"
+
+// Under each partial sum of a weight's gradient. The tests raise it, so that small calls take the
+// many rounds of large ones.
+extern "C" {
+__attribute__((visibility("default"))) int64_t pe_min_rows_in_sum = 8;
+}
+
+namespace pe::ops {
+namespace {
+
+// Bounds on the partial sums of a weight's gradient.
+constexpr int64_t kMaxPartialFloats = 1 << 22, kMaxChunks = 2048;
+
+// Without a rotation, only the heads need the sequence to be known. Any dim will do, and a long one
+// makes the best tiles.
+TokenDims token_dims(const RopeCall& call, const Spec& spec, const Tensor& x) {
+  if (spec.kind != kNone || call.at->seq_dim) return TokenDims::of_rows(x, call.at->seq_dim);
+  int longest = 0;
+  for (int d = 1; d < x.dim - 1; ++d) {
+    if (x.sizes[d] > x.sizes[longest]) longest = d;
+  }
+  return TokenDims(x, x.dim - 1, longest);
+}
+
+// The channels that a kernel goes over. In place, a rotation leaves out those that it would copy.
+struct Channels {
+  Channels(const RopeCall& call, const Spec& spec, const Tensors& x)
+      : width(x.in.width()), first_rotated(spec.first_channel(width)) {
+    if (call.norm || !x.is_in_place) return;
+    skipped = first_rotated;
+    width = spec.dim;
+    first_rotated = 0;
+  }
+
+  int64_t width, first_rotated, skipped = 0;
+};
+
+// One launch, for q and k or for one of them.
+struct Launch {
+  const RopeCall& call;
+  CachedSpec& spec;
+  const Device& device;
+  std::initializer_list<const Tensors*> tensors;
+
+  // Returns the dims of the tokens, as the kernels take them.
+  KernelDims describe(Geometry* g, Buffers* io, const TokenDims& dims) const {
+    const Tensors& first = **tensors.begin();
+    const Channels channels(call, spec, first);
+    spec.describe(g, first.in.type, channels.width, channels.first_rotated);
+    g->inverse = call.inverse || first.grad;
+    g->given_out = call.given_out;
+    io->freqs = spec.freqs_on(device);
+    return describe_positions(g, io, spec, *call.at, first.in, dims);
+  }
+
+  void rotate() const {
+    Geometry g{};
+    Buffers io{};
+    const KernelDims dims = describe(&g, &io, token_dims(call, spec, (*tensors.begin())->in));
+    int n = 0;
+    for (const Tensors* x : tensors) {
+      const int64_t skipped = Channels(call, spec, *x).skipped * element_size(g.type);
+      io.out[n] = static_cast<char*>(x->out.mutable_data()) + skipped;
+      io.in[n] = static_cast<const char*>(x->in.data()) + skipped;
+      g.tensors[n++] = describe_tensor(x->in, x->out, dims);
+    }
+    device.check(device.backend.encode(g, io, device.stream));
+  }
+
+  void norm() const {
+    Norm a{};
+    const TokenDims tokens = token_dims(call, spec, (*tensors.begin())->in);
+    KernelDims dims = describe(&a.g, &a.io, tokens);
+    if (spec.kind == kNone) a.g.segments[a.g.num_segments++] = {kCopy, 0, a.g.width, 0};
+    // A weight or a mean may go by the true heads, so the batch does not join them.
+    if (tokens.count == 3) dims.batch = dims.seq == tokens.seq ? tokens.batch : tokens.seq;
+    a.eps = call.eps;
+    a.weight_offset = call.weight_offset;
+    a.across_heads = call.across_heads;
+    a.tensors[1].weight_rows = 1;
+    Tensor partials[2];
+    int n = 0;
+    for (const Tensors* x : tensors) {
+      NormTensor& described = a.tensors[n] = describe_norm(*x, dims);
+      if (x->weight_out) {
+        described.partial_rows = partial_rows(described, a.g.width);
+        partials[n] = x->in.new_empty({described.partial_rows, a.g.width}, kFloat32);
+        described.partials = static_cast<float*>(partials[n].mutable_data());
+      }
+      ++n;
+    }
+    const Backend& backend = device.backend;
+    const auto kernel = a.tensors[0].grad ? backend.norm_rotate_backward : backend.norm_rotate;
+    device.check(kernel(a, device.stream));
+  }
+
+  static NormTensor describe_norm(const Tensors& x, KernelDims dims) {
+    int head = kNoDim;
+    for (int d = 0; d < x.in.dim - 1; ++d) {
+      if (d != dims.seq && d != dims.batch) head = d;
+    }
+    // The order of the work follows the output's strides, even where only the weight has one.
+    const Dims in = x.in.strides, grad = x.grad ? x.grad.strides : in;
+    const Dims out = x.out ? x.out.strides : x.in.strides_of_empty_like();
+    const auto at = [](const Dims& strides, int dim) { return dim < 0 ? 0 : strides[dim]; };
+    NormTensor described{size_at(x.in, dims.batch),
+                         x.in.sizes[dims.seq],
+                         size_at(x.in, head),
+                         1,
+                         0,
+                         at(in, dims.batch),
+                         in[dims.seq],
+                         at(in, head),
+                         at(out, dims.batch),
+                         out[dims.seq],
+                         at(out, head),
+                         at(grad, dims.batch),
+                         grad[dims.seq],
+                         at(grad, head)};
+    if (x.has_weight_per_head()) {
+      described.weight_rows = described.heads;
+      described.weight_stride = x.weight.dim == 2 ? x.weight.strides[0] : x.in.width();
+    }
+    described.out = x.out.mutable_data();
+    described.in = x.in.data();
+    described.weight = x.weight.data();
+    described.grad = x.grad.data();
+    described.weight_out = x.weight_out.mutable_data();
+    described.weight_type = x.weight.type;
+    return described;
+  }
+
+  // Room for enough partial sums to keep a device busy.
+  int64_t partial_rows(const NormTensor& x, int64_t width) const {
+    const int64_t rows_each = call.across_heads ? x.heads : x.weight_rows;
+    const int64_t worth = x.batch * x.length * x.heads / (rows_each * pe_min_rows_in_sum);
+    const int64_t chunks = min(min(worth, kMaxChunks), kMaxPartialFloats / (rows_each * width));
+    return max(chunks, 1) * rows_each;
+  }
+};
+
+}  // namespace
+
+void run(RopeCall& call, CachedSpec& spec, const Device& device) {
+  Tensors &q = call.q, &k = call.k;
+  call.at->make_readable(spec);
+  for (Tensors* x : {&q, &k}) {
+    for (Tensor* each : {&x->in, &x->weight, &x->grad}) each->make_channels_dense();
+    if (x->weight_out && x->in.numel() == 0) x->weight_out.zero();
+  }
+  const auto launch = [&](std::initializer_list<const Tensors*> tensors) {
+    const Launch one{call, spec, device, tensors};
+    call.norm ? one.norm() : one.rotate();
+  };
+  const bool has_q = q.in.numel() != 0, has_k = k.in && k.in.numel() != 0;
+  // A kernel has one width.
+  if (has_q && has_k && Channels(call, spec, q).width == Channels(call, spec, k).width) {
+    return launch({&q, &k});
+  }
+  if (has_q) launch({&q});
+  if (has_k) launch({&k});
+}
+
+}  // namespace pe::ops
