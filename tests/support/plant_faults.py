@@ -25,7 +25,7 @@ FAULTS = [
     ("triton", "pe_kernels/ops/add/triton.py", "increment * TOKENS", "increment"),
     ("gradcheck", "pe_kernels/ops/rope/op.py", "not ctx.inverse", "True"),
     ("cpp", "csrc/torch/spec.cpp", "(halves + 1) >> 1", "(halves >> 30) << 29"),
-    ("bad_arguments", "csrc/torch/rope.cpp", "(is_packed || size_at", "(true || size_at"),
+    ("bad_arguments", "csrc/torch/rope_checks.cpp", "(is_packed || size_at", "(true || size_at"),
     ("refuse_just", "pe_kernels/ops/rope/schema.py", "shared.append(where.batch)", "pass"),
     ("cpp", "csrc/torch/tokens.cpp", "x.in_batch == x.heads * x.in_head", "true"),
     ("each_table", "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
@@ -38,7 +38,7 @@ FAULTS = [
     ("cuda", "csrc/cuda/norm_tiling.h", "&& is_aligned(x.grad)", ""),
     ("cuda", "csrc/cuda/pairs.cuh", "width - apart - slice * V", "width - apart"),
     ("triton", "pe_kernels/ops/rope/triton/norm.py", "grad_offset += desc.grad_head", "pass"),
-    ("cpp", "csrc/torch/rope.cpp", "? x.weight.strides[0] :", "? x.in.width() :"),
+    ("cpp", "csrc/torch/rope_launch.cpp", "? x.weight.strides[0] :", "? x.in.width() :"),
     ("cpp", "csrc/cpu/dropout.h", ">= threshold", "> threshold"),
     ("frequent", "csrc/cpu/embed_backward.h", "a.io, t) + first, width", "a.io, t), width"),
     ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
@@ -48,7 +48,7 @@ FAULTS = [
     ("reference", "pe_kernels/ops/rope/overlap.py", "-other.size < distance", "0 <= distance"),
     ("cpp", "csrc/torch/overlap.cpp", "return gap >= 0 &&", "return distance >= 0 &&"),
     ("cpp", "pe_kernels/ops/rope/out.py", "increment_version(values[-1])", "pass"),
-    ("cpp", "csrc/torch/rope.cpp", "skipped = first_rotated;", ""),
+    ("cpp", "csrc/torch/rope_launch.cpp", "skipped = first_rotated;", ""),
     ("reference", "pe_kernels/ops/rope/out.py", "-1, spec.start, spec.dim", "-1, 0, spec.dim"),
 ]
 SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_embed_backward", "test_norm"]
