@@ -13,7 +13,12 @@ from benchmarks import gpu_record, results
 from benchmarks.results import table
 
 DOCS = Path(__file__).parent.parent / "docs"
-RUNS = {"cpu": "CPU", "cpu-huge-pages": "CPU, huge pages for all", "gpu": "GPU"}
+RUNS = {
+    "cpu": "CPU",
+    "cpu-huge-pages": "CPU, huge pages for all",
+    "cpu-small-calls": "CPU, small calls",
+    "gpu": "GPU",
+}
 OPS = ("embed", "dropout embed", "rotary", "norm_rotate")
 GROUPS = [(op, direction) for op in OPS for direction in ("forward", "backward")]
 PASSES = {"forward": "forward", "backward": "with backward"}
@@ -50,6 +55,10 @@ def select(run: Row, suite: str, op: str = "", direction: str = "") -> list[Row]
     return [row for row in rows if direction in ("", row["pass"])]
 
 
+def having(runs: dict[str, Row], suite: str) -> dict[str, Row]:
+    return {name: run for name, run in runs.items() if select(run, suite)}
+
+
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 3 else 1 if value < 100 else 0}f}"
 
@@ -68,17 +77,21 @@ def machines(runs: dict[str, Row]) -> str:
 
 
 def summary(runs: dict[str, Row]) -> str:
-    groups = [(f"{op}, {PASSES[way]}", ("main", op, way)) for op, way in GROUPS]
-    groups += [(f"{op}, one token", ("token", op)) for op in OPS if "dropout" not in op]
-
     def cell(rows: list[Row]) -> str:
         ratios = [mean_ratio(rows, rival) for rival in ("eager", "torch.compile", "clone")]
         return " / ".join(number(each) for each in ratios if each)
 
-    lines = [
-        [label, *(cell(select(run, *which)) for run in runs.values())] for label, which in groups
-    ]
-    return table(["Against eager / torch.compile / clone", *map(RUNS.get, runs)], lines)
+    def part(suite: str, groups: dict[str, tuple[str, str]]) -> str:
+        columns = having(runs, suite)
+        lines = [
+            [label, *(cell(select(run, suite, *which)) for run in columns.values())]
+            for label, which in groups.items()
+        ]
+        return table(["Against eager / torch.compile / clone", *map(RUNS.get, columns)], lines)
+
+    large = {f"{op}, {PASSES[way]}": (op, way) for op, way in GROUPS}
+    one_token = {f"{op}, one token": (op, "forward") for op in OPS if "dropout" not in op}
+    return f"{part('main', large)}\n\n{part('token', one_token)}"
 
 
 def norm_rivals(runs: dict[str, Row]) -> str:
@@ -93,7 +106,7 @@ def norm_rivals(runs: dict[str, Row]) -> str:
 
 def without_allocating(runs: dict[str, Row]) -> str:
     rivals, lines = ["in place", "copy_", "ONNX Runtime", "Liger", "FlashInfer in place"], []
-    for name in ("cpu-huge-pages", "gpu"):
+    for name in ("cpu-huge-pages", "cpu-small-calls", "gpu"):
         for row in runs[name]["rows"] if name in runs else []:
             if "out=" in (times := row["microseconds"]):
                 own, label = times["out="][1], [RUNS[name], row["workload"], row["dtype"]]
@@ -253,8 +266,8 @@ def main() -> None:
     (DOCS / "benchmark-tables.md").write_text(tables_page(runs), encoding="utf-8")
     fill(DOCS / "benchmarks.md", "summary", summary(runs))
     fill(DOCS / "backends.md", "gpu_runs", gpu_record.table())
-    speed_chart(runs).savefig(DOCS / "images/speed.png", dpi=110)
-    length_chart(runs).savefig(DOCS / "images/length.png", dpi=110)
+    speed_chart(having(runs, "main")).savefig(DOCS / "images/speed.png", dpi=110)
+    length_chart(having(runs, "length")).savefig(DOCS / "images/length.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.param(
             *case,
             id="-".join(map(str, case)).replace(" ", "_"),
-            marks=[pytest.mark.training] * (case[3] == "backward" or is_fused(case[1])),
+            marks=[pytest.mark.training] * (case[3] == "backward" or is_fused(case[1]))
+            + [pytest.mark.small] * (case[0] == "token"),
         )
         for case in cases
     ]
@@ -184,6 +185,7 @@ def test_gradient_accumulation(
     rows.append(row)
 
 
+@pytest.mark.small
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("name", small_calls.WORK)
 def test_small_calls(
@@ -211,6 +213,7 @@ def test_small_calls(
     rows.append(row)
 
 
+@pytest.mark.small
 @pytest.mark.benchmark(timer=Clock.read)
 @pytest.mark.parametrize("name", new_lengths.CALLS)
 def test_a_length_not_seen_before(
