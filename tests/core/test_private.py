@@ -1,12 +1,12 @@
 """The package outlives the loss of any private name of torch."""
 
 import re
+from pathlib import Path
 
 import torch
 
 from pe_kernels.core import private
 from tests.support import processes
-from tests.support.builds import ROOT
 
 
 def test_this_torch_has_them_all():
@@ -30,9 +30,6 @@ def test_no_other_file_uses_one():
     pattern = (
         r"\b(torch|forward_ad|functional|nn)(\.\w+)*\._(?!_)|from torch.* import .*\b_|_dynamo_m"
     )
-    users = [
-        path.name
-        for path in ROOT.glob("pe_kernels/**/*.py")
-        if re.search(pattern, path.read_text())
-    ]
+    package = Path(private.__file__).parents[1]
+    users = [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())]
     assert users == ["private.py"]
