@@ -47,7 +47,8 @@ def test_under_address_and_undefined_behaviour_sanitizers(backend, tmp_path):
         f"{backend} and not (grid or scattered or circle or transformers or opcheck)",
         tmp_path,
         LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0",  # Python and torch leak by design
+        # Python and torch leak by design, and one test runs out of memory on purpose.
+        ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
         CUDA_VISIBLE_DEVICES="",
         PE_KERNELS_CASES="100",
     )
