@@ -67,6 +67,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(("suite", "work", "dtype", "direction"), parameters)
 
 
+@pytest.fixture
+def skip_if_shapes_are_given(pytestconfig: pytest.Config) -> None:
+    if pytestconfig.getoption("--shape"):
+        pytest.skip("only the given shapes were asked for")
+
+
 def is_fused(work: workloads.Workload) -> bool:
     if isinstance(work, workloads.Embed):
         return work.dropout > 0
@@ -151,13 +157,12 @@ def test_speed(
     rows.append(row)
 
 
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.training
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 def test_share_of_a_training_step(
-    benchmark: Any, rows: list[dict[str, Any]], pytestconfig: pytest.Config, device: torch.device
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device
 ) -> None:
-    if pytestconfig.getoption("--shape"):
-        pytest.skip("only the given shapes were asked for")
     label, dtype, everyone = step.contenders(device)
     row: dict[str, Any] = {"suite": "step", "workload": label, "dtype": dtype, "pass": "backward"}
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), rounds=5)
@@ -165,18 +170,13 @@ def test_share_of_a_training_step(
     rows.append(row)
 
 
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.training
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradient_accumulation(
-    benchmark: Any,
-    rows: list[dict[str, Any]],
-    pytestconfig: pytest.Config,
-    device: torch.device,
-    dtype: str,
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, dtype: str
 ) -> None:
-    if pytestconfig.getoption("--shape"):
-        pytest.skip("only the given shapes were asked for")
     everyone, label = accumulation.contenders(DTYPES[dtype], device), str(accumulation.WORK)
     row: dict[str, Any] = {"suite": "accumulation", "workload": label, "dtype": dtype}
     row["pass"] = "backward"
@@ -185,18 +185,13 @@ def test_gradient_accumulation(
     rows.append(row)
 
 
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.small
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("name", small_calls.WORK)
 def test_small_calls(
-    benchmark: Any,
-    rows: list[dict[str, Any]],
-    pytestconfig: pytest.Config,
-    device: torch.device,
-    name: str,
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
 ) -> None:
-    if pytestconfig.getoption("--shape"):
-        pytest.skip("only the given shapes were asked for")
     row: dict[str, Any] = {"suite": "small", "workload": name, "dtype": "float32"}
     row["pass"] = "backward" if "backward" in name else "forward"
     threads, seconds = (
@@ -213,18 +208,13 @@ def test_small_calls(
     rows.append(row)
 
 
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.small
 @pytest.mark.benchmark(timer=Clock.read)
 @pytest.mark.parametrize("name", new_lengths.CALLS)
 def test_a_length_not_seen_before(
-    benchmark: Any,
-    rows: list[dict[str, Any]],
-    pytestconfig: pytest.Config,
-    device: torch.device,
-    name: str,
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
 ) -> None:
-    if pytestconfig.getoption("--shape"):
-        pytest.skip("only the given shapes were asked for")
     times: dict[str, list[float]] = {"repeated": [], "new": []}
 
     def one_round() -> None:
