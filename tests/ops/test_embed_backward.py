@@ -194,3 +194,13 @@ def test_the_formula_sums_in_float32_too(way):
         positions = torch.zeros(2000, requires_grad=True)
         (grad,) = torch.autograd.grad(loss(weight, sparse=True, positions=positions), weight)
     assert grad.to_dense().tolist() == [[2000] * 8, [0] * 8, [0] * 8]
+
+
+@pytest.mark.parametrize("scale", [float("inf"), float("nan")])
+def test_a_scale_that_is_not_finite_leaves_unused_rows_zero(device, scale):
+    ids = torch.tensor([0, 1], device=device)
+    weight = torch.ones(3, 2, device=device, requires_grad=True)
+    ours = pe.embed(ids, weight, None, scale=scale, padding_idx=1)
+    usual = torch.nn.functional.embedding(ids, weight, padding_idx=1) * scale
+    found, expected = (torch.autograd.grad(y.sum(), weight) for y in (ours, usual))
+    assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

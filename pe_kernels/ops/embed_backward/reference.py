@@ -1,5 +1,6 @@
 """``embed_backward`` in torch's own ops."""
 
+import torch
 from torch import Tensor
 
 from pe_kernels.core import checks
@@ -29,7 +30,9 @@ def embed_backward(args: EmbedBackwardArgs) -> Tensor:
         if grad.is_cpu and "out of" in str(error):
             raise checks.out_of_range("ids", args.ids, args.num_rows) from None
         raise
-    total = total * rows.scale_of(args)
+    # An unused row stays zero, even if the scale is not finite.
+    is_used = ids.new_zeros(args.num_rows, 1, dtype=torch.bool).index_fill(0, ids, True)
+    total = torch.where(is_used, total * rows.scale_of(args), 0)
     if args.padding_idx is not None:
         total[args.skipped_id].zero_()
     return total.to(args.dtype)
