@@ -1,9 +1,9 @@
-"""Which channels of a head turn, and by which axis."""
+"""Which channels of a head rotate, and by which axis."""
 
-from pe_kernels.configs import families, reading
-from pe_kernels.configs.schedules import fraction
-from pe_kernels.configs.settings import Settings, brief, contradiction, count, differ
-from pe_kernels.core.spec import MAX_WIDTH
+from pe_kernels.configs import families, keys, loading
+from pe_kernels.configs.loading import Settings, brief, contradiction, count, differ
+from pe_kernels.configs.scaling import fraction
+from pe_kernels.core.spec import MAX_AXES, MAX_WIDTH
 
 _FRACTION, _LATENT = "partial_rotary_factor", "qk_rope_head_dim"
 # Older names that never mean anything else.
@@ -11,22 +11,23 @@ _SAME_AS = {"hidden_size": ("n_embd", "d_model"), "num_attention_heads": ("n_hea
 
 
 def span(model: Settings, rope: Settings, rope_type: str) -> tuple[int, int | None]:
-    """The width that the schedule spans, and where the rotation starts if it is partial."""
+    """The width that the frequencies span, and where the rotation starts if it is partial."""
     latent = model.get(_LATENT)
     if latent is not None and model.flag("use_mla", True):
         # Counting from the end serves a whole latent-attention head and its rotary part alike.
         dim = _latent_width(model, rope)
         return dim, -dim
     head = _head_width(model)
-    dim = head if rope_type == "proportional" else _turning_width(model, rope, rope_type, head)
-    turning = dim + dim % 2
-    if not 0 < turning <= head:
+    _note_other_heads(model, head)
+    dim = head if rope_type == "proportional" else _rotating_width(model, rope, rope_type, head)
+    rotating = dim + dim % 2
+    if not 0 < rotating <= head:
         raise ValueError(
             f"config must rotate whole pairs within head_dim, got {dim} of {head} channels"
         )
-    if model["model_type"] in families.TURNS_THE_END:
-        return dim, -turning
-    return dim, None if turning == head else 0
+    if model["model_type"] in families.ROTATES_THE_END:
+        return dim, -rotating
+    return dim, None if rotating == head else 0
 
 
 def _latent_width(model: Settings, rope: Settings) -> int:
@@ -45,30 +46,42 @@ def _latent_width(model: Settings, rope: Settings) -> int:
 
 
 def _head_width(model: Settings) -> int:
-    if name := reading.size_name(model, "head_dim"):
+    if name := loading.size_name(model, "head_dim"):
         return count(name, model[name], MAX_WIDTH)
-    if reading.size_name(model, "hidden_size") is None:
+    if loading.size_name(model, "hidden_size") is None:
         raise ValueError("config must give head_dim, or hidden_size and num_attention_heads")
     head = _size(model, "hidden_size") // _size(model, "num_attention_heads")
     return count("hidden_size // num_attention_heads", head, MAX_WIDTH)
 
 
+def _note_other_heads(model: Settings, head: int) -> None:
+    """Keys that we do not know, and that may give some layers heads of another width."""
+    is_derived = loading.size_name(model, "head_dim") is None
+    heads = _size(model, "num_attention_heads") if is_derived else None
+    known = [name for names in keys.SIZES.values() for name in names]
+    for key, value in model.rest().items():
+        if key in known or not (keys.is_head_width(key) or (heads and keys.is_head_count(key))):
+            continue
+        own = head if keys.is_head_width(key) else heads
+        values = value if isinstance(value, list) else [value]
+        if any(type(each) in (int, float) and each not in (0, own) for each in values):
+            model.leave(key, f"it may give some layers heads that are not {head} wide")
+
+
 def _size(model: Settings, size: str) -> int:
-    name = reading.size_name(model, size) or size
+    name = loading.size_name(model, size) or size
     for other in _SAME_AS[size]:
         if other in model and differ(model[other], model[name]):
             raise contradiction(name, model[name], other, model[other])
     return count(name, model[name])
 
 
-def _turning_width(model: Settings, rope: Settings, rope_type: str, head: int) -> int:
+def _rotating_width(model: Settings, rope: Settings, rope_type: str, head: int) -> int:
     family, share = model["model_type"], fraction(rope)
     dim = int(head * share)
     if rope_type == "default" and family in families.WHOLE_HEAD:
         if share != 1:
-            model.notes.append(
-                f"{_FRACTION} is ignored: model_type {family!r} turns whole heads unless scaled"
-            )
+            model.leave(_FRACTION, f"model_type {family!r} rotates whole heads unless scaled")
         if model.given.get("rotary_dim") == head:
             model.read.add("rotary_dim")
         return head
@@ -82,6 +95,30 @@ def _turning_width(model: Settings, rope: Settings, rope_type: str, head: int) -
     return dim
 
 
+def axis_widths_key(model: Settings) -> str | None:
+    """The key that gives each axis its channels, if there is one."""
+    found = [key for key in keys.AXIS_WIDTHS if isinstance(model.given.get(key), list)]
+    for key in found[1:]:
+        if differ(model[key], model[found[0]]):
+            raise contradiction(found[0], model[found[0]], key, model[key])
+    return next(iter(found or [key for key in keys.AXIS_WIDTHS if key in model.defaults]), None)
+
+
+def axis_widths(model: Settings, key: str) -> list[int]:
+    widths = [count(key, each, MAX_WIDTH) for each in model.entries(key)[: MAX_AXES + 1]]
+    if not 0 < len(widths) <= MAX_AXES or any(width % 2 for width in widths):
+        raise ValueError(f"{key} must hold 1 to {MAX_AXES} even widths, got {brief(model[key])}")
+    has_head = loading.size_name(model, "head_dim") or loading.size_name(
+        model, "num_attention_heads"
+    )
+    if has_head and (head := _head_width(model)) != sum(widths):
+        raise ValueError(
+            f"{key} must sum to the head's {head} channels, got {brief(widths)}; if it means "
+            "something else in this model, build the rotation with Axial or Rotary(axes=...)"
+        )
+    return widths
+
+
 def axes(rope: Settings, pairs: int) -> list[int] | None:
     """The M-RoPE axis of each pair."""
     if "mrope_section" not in rope and rope.get("rope_type") != "mrope":
@@ -92,10 +129,12 @@ def axes(rope: Settings, pairs: int) -> list[int] | None:
             f"mrope_section must have 3 entries (time, height, width), got {brief(given)}"
         )
     sizes = [count("mrope_section", each, MAX_WIDTH) for each in given]
-    if rope.flag("mrope_interleaved"):
+    is_interleaved = rope.flag("mrope_interleaved")
+    if rope.defaults.get("mrope_interleaved") and not is_interleaved:
+        rope.leave("mrope_interleaved", "it is false, and this model_type always interleaves")
+        is_interleaved = True
+    if is_interleaved:
         return [i % 3 if i < 3 * sizes[i % 3] else 0 for i in range(pairs)]
-    if rope.defaults.get("mrope_interleaved"):
-        rope.notes.append("mrope_interleaved = false is applied, though transformers ignores it")
     if sum(sizes) != pairs:
         raise ValueError(f"mrope_section must sum to {pairs}, the number of pairs, got {sizes}")
     return [axis for axis, size in enumerate(sizes) for _ in range(size)]

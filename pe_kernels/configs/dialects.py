@@ -1,31 +1,33 @@
-"""Translates the keys of other code bases to a rope, as transformers would write it."""
+"""Translates the keys of other code bases to RoPE parameters, as transformers writes them."""
 
 import math
 
-from pe_kernels.configs import forms, keys, ropes
-from pe_kernels.configs.ropes import Rope
-from pe_kernels.configs.settings import Settings, brief, cleaned
+from pe_kernels.configs import keys, loading, parameters
+from pe_kernels.configs.loading import Settings, brief, cleaned
+from pe_kernels.configs.parameters import Parameters
 
 
-def translate(model: Settings, seq_len: int | None) -> Rope:
-    """The rope that all layers share, from whichever keys describe it."""
-    rope, name = ropes.flat(model), ropes.name_in(model)
+def translate(model: Settings, seq_len: int | None) -> Parameters:
+    """The parameters that all layers share, from whichever keys describe them."""
+    rope, name = parameters.flat(model), parameters.name_in(model)
     _refuse_the_ambiguous(model, rope)
     translated = {
         "yarn": _mistral(model),
         "rope_scaling_factor": _gpt_oss(model),
         "rope_position_scale": _position_scale(model),
-        "rotary": _internlm(model, seq_len),
+        "rope_condense_ratio": _condensed(model),
+        "rope_factor": _deepseek(model),
+        "rotary": _internlm(model),
         "rotary_scaling_factor": _nomic(model, seq_len),
         "use_dynamic_ntk": _qwen(model, seq_len),
     }
     for key, added in translated.items():
         if added:
-            rope, name = ropes.merge(rope, name, added, key), key
+            rope, name = parameters.merge(rope, name, added, key), key
     return rope
 
 
-def _refuse_the_ambiguous(model: Settings, rope: Rope) -> None:
+def _refuse_the_ambiguous(model: Settings, rope: Parameters) -> None:
     if model.flag("use_scaled_rope") and rope.get("rope_type") != "llama3":
         raise ValueError(
             "use_scaled_rope must come with a rope_scaling of rope_type 'llama3', because the "
@@ -40,21 +42,21 @@ def _refuse_the_ambiguous(model: Settings, rope: Rope) -> None:
         )
 
 
-def _renamed(model: Settings, key: str, names: dict[str, str]) -> Rope:
-    entries = cleaned(forms.mapping(key, model[key]))
+def _renamed(model: Settings, key: str, names: dict[str, str]) -> Parameters:
+    entries = cleaned(loading.mapping(key, model[key]))
     kept = {name: value for name, value in entries.items() if name not in names}
     moved = {new: entries[old] for old, new in names.items() if old in entries}
-    return ropes.merge(kept, key, moved, key)
+    return parameters.merge(kept, key, moved, key)
 
 
-def _mistral(model: Settings) -> Rope:
+def _mistral(model: Settings) -> Parameters:
     if "yarn" not in model:
         return {}
     rope = _renamed(model, "yarn", {"beta": "beta_fast", "alpha": "beta_slow"})
     return {"rope_type": "yarn"} | rope if rope else {}
 
 
-def _gpt_oss(model: Settings) -> Rope:
+def _gpt_oss(model: Settings) -> Parameters:
     if "rope_ntk_beta" not in model:
         return {}
     return {
@@ -67,13 +69,36 @@ def _gpt_oss(model: Settings) -> Rope:
     }
 
 
-def _position_scale(model: Settings) -> Rope:
+def _position_scale(model: Settings) -> Parameters:
     scale = model.number("rope_position_scale", 1.0)
     return {} if scale == 1 else {"rope_type": "linear", "factor": 1 / scale}
 
 
-def _internlm(model: Settings, seq_len: int | None) -> Rope:
-    if not forms.is_record(model.given.get("rotary")):
+def _condensed(model: Settings) -> Parameters:
+    ratio = model.number("rope_condense_ratio", 1.0)
+    return {} if ratio == 1 else {"rope_type": "linear", "factor": ratio}
+
+
+def _deepseek(model: Settings) -> Parameters:
+    """DeepSeek's own code puts YaRN's gain in the scale of its softmax."""
+    if not all(key in model for key in ("rope_factor", "original_seq_len", "qk_rope_head_dim")):
+        return {}
+    trained = model.number("original_seq_len")
+    yarn = {
+        "rope_type": "yarn",
+        "factor": model.number("rope_factor"),
+        "beta_fast": model.number("beta_fast", 32.0),
+        "beta_slow": model.number("beta_slow", 1.0),
+        keys.TRAINED: trained,
+        "attention_factor": 1.0,
+    }
+    model.read.add("mscale")
+    is_extended = "max_seq_len" not in model or model.number("max_seq_len") > trained
+    return yarn if is_extended else {}
+
+
+def _internlm(model: Settings) -> Parameters:
+    if not loading.is_record(model.given.get("rotary")):
         return {}
     rope = _renamed(model, "rotary", {"base": "rope_theta", "scaling_factor": "factor"})
     kind = rope.pop("type", "origin")
@@ -82,12 +107,10 @@ def _internlm(model: Settings, seq_len: int | None) -> Rope:
     factor = rope.pop("factor", 1.0)
     if kind == "origin":
         return rope
-    if seq_len is None:
-        return rope | _without_length(model, "rotary.type", keys.LONGEST)
     return rope | {"rope_type": "dynamic", "factor": factor}
 
 
-def _nomic(model: Settings, seq_len: int | None) -> Rope:
+def _nomic(model: Settings, seq_len: int | None) -> Parameters:
     # Megatron has a key of this name too, with another meaning and no such length.
     if "max_trained_positions" not in model or not model.get("rotary_scaling_factor"):
         return {}
@@ -98,7 +121,7 @@ def _nomic(model: Settings, seq_len: int | None) -> Rope:
     return {"rope_type": "dynamic", "factor": factor, keys.LONGEST: trained}
 
 
-def _qwen(model: Settings, seq_len: int | None) -> Rope:
+def _qwen(model: Settings, seq_len: int | None) -> Parameters:
     """The first Qwen raises its base each time that the length doubles."""
     if not model.flag("use_dynamic_ntk"):
         return {}
@@ -108,7 +131,7 @@ def _qwen(model: Settings, seq_len: int | None) -> Rope:
     return {"rope_type": "dynamic", "alpha": 2 ** (doublings + 1) - 1}
 
 
-def _without_length(model: Settings, key: str, trained: str) -> Rope:
-    """No schedule. These models ship with it on, and most callers stay within their length."""
-    model.notes.append(f"{key} is ignored, which is right only up to {trained}; pass seq_len")
+def _without_length(model: Settings, key: str, trained: str) -> Parameters:
+    """No scaling, which is right for a caller who stays within the trained length."""
+    model.leave(key, f"it changes the frequencies past {trained}, and no seq_len was given")
     return {}

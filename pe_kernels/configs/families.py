@@ -11,6 +11,7 @@ _HALF = {"partial_rotary_factor": 0.5}
 _QUARTER = {"partial_rotary_factor": 0.25}
 _WIDE = {"head_dim": 256}
 _GEMMA3 = {"head_dim": 256, "rope_theta": 1_000_000.0, "rope_local_base_freq": 10_000.0}
+_FLUX = _BASE | {"axes_dims_rope": [16, 56, 56]}
 _SCALES_FULL_ATTENTION = {"yarn_only_types": ["full_attention"]}
 
 
@@ -73,12 +74,24 @@ REMOTE_DEFAULTS = _by_name(
     {
         "internlm internlm2 minicpm deepseek qwen phi-msft mixformer-sequential": _BASE,
         "refinedweb refinedwebmodel aquila xverse orion skywork": _BASE,
-        "openelm plamo plamo2 hf_olmo": _BASE,
+        "openelm plamo plamo2 hf_olmo moss": _BASE,
         "chatglm": _BASE | _HALF,
     }
 )
 
-# With neither rope_parameters nor rope_scaling, transformers gives them a rope of their own.
+# Likewise for the models of diffusers, by ``_class_name``. Their base is in their code.
+DIFFUSERS_DEFAULTS = _by_name(
+    {
+        "FluxTransformer2DModel FluxControlNetModel ChromaTransformer2DModel": _FLUX,
+        "LongCatImageTransformer2DModel OvisImageTransformer2DModel": _FLUX,
+        "QwenImageTransformer2DModel QwenImageControlNetModel QwenImage21Transformer2DModel": _FLUX,
+        "NucleusMoEImageTransformer2DModel": _FLUX,
+        "HiDreamImageTransformer2DModel Lumina2Transformer2DModel": _BASE,
+        "Kandinsky5Transformer3DModel MiniMaxMusic3Transformer1DModel": _BASE,
+    }
+)
+
+# With neither rope_parameters nor rope_scaling, transformers gives them parameters of their own.
 HAS_DEFAULT_ROPE = (
     *("apertus", "apertus1p5", "cosmos3_edge", "cwm", "dory", "dots3_note", "efficientloftr"),
     *("gpt_oss", "higgs_audio_v2", "lfm3", "liquid_codec_decoder", "liquid_codec_encoder"),
@@ -94,12 +107,12 @@ WHOLE_HEAD = (
 )
 # Their configs hold a rotary_dim that their code never reads.
 IGNORES_ROTARY_DIM = ("minimax_m3_vl",)
-TURNS_THE_END = ("deepseek_v4",)
+ROTATES_THE_END = ("deepseek_v4",)
 # They saved LongRoPE under the name "yarn".
 YARN_IS_LONGROPE = ("phi3", "phi4_multimodal")
 CLOCKWISE = ("nanochat",)
 LEARNS_FREQUENCIES = ("mistral_large4",)
-# The rope beside their text model is not meant for it.
+# The RoPE parameters beside their text model are not meant for it.
 HAS_ANOTHER_ROPE = ("fuyu", "molmo3", "musicflamingo")
 
 # Their full-attention layers do not rotate.

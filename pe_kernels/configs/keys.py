@@ -4,7 +4,7 @@ import re
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 TRAINED, LONGEST = "original_max_position_embeddings", "max_position_embeddings"
-# What a rope holds besides its schedule. These may also stand beside it, at the top level.
+# What RoPE parameters hold besides their scaling. These may also be at the top level.
 UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 # Names for one setting, which must agree.
@@ -13,6 +13,7 @@ SYNONYMS = {
         *("rotary_emb_base", "global_rope_theta", "rope_embedding_base", "rope_base"),
         *("rotary_base", "rotary_embedding_base", "rope_freq_constant"),
     ),
+    "swa_num_attention_heads": ("num_swa_attention_heads",),
     "partial_rotary_factor": (
         *("rotary_pct", "rope_pct", "rotary_emb_fraction", "rotary_percent", "rotary_percentage"),
     ),
@@ -31,6 +32,14 @@ TEXT_MODELS = (
     *("text_config", "llm_config", "language_config", "language_model_config"),
     "thinker_config",
 )
+ROPE_PARAMETERS = ("rope_parameters", "rope_scaling")
+# Keys that hold further keys which are read.
+TABLES = (*TEXT_MODELS, *ROPE_PARAMETERS, "attn_config", "yarn", "rotary")
+# The channels of each axis, in models of images and video.
+AXIS_WIDTHS = (
+    *("axes_dims_rope", "axes_dims", "axes_dim_rope", "axes_dim", "rope_axes_dim"),
+    *("rope_dim_list", "rope_dim"),
+)
 # Flags for the pairing, with the layout that each means when it is true.
 PAIRING = {
     "rope_interleave": "interleaved",
@@ -46,19 +55,32 @@ _POSITIONAL = re.compile(
     r"(?<![a-z])((m|xd|long|no|use)?rope|nope|theta|yarn|ntk|xpos|alibi|logn|mscale|position)"
     r"|rotary|(?<![a-z])pos_?(emb|enc|scal|interp)|(inv|base|low|high)_freq|freq_(base|scale)"
     r"|^(scaling|attn|attention|short|long|interpolate|interpolation|extrapolation)_factor$"
-    r"|^beta_(fast|slow)$|^original_seq_len$"
+    r"|^beta_(fast|slow)$|^original_seq_len$|(?<![a-z])ax[ei]s_(dim|len)"
 )
 _OTHER_PART = re.compile(
-    r"(?<![a-z])(vision|visual|vit|image|img|video|audio|speech|codec|mm|multimodal|talker"
+    r"(?<![a-z])(vision|visual|vit|image|img|video|audio|speech|codec|vae|mm|multimodal|talker"
     r"|projector|perceiver|resampler|patch|indexer|index|quantization|auto_map|label2id)(?![a-z])"
 )
-# Lengths, which only some schedules need.
+_HEAD_WIDTH = re.compile(r"head_?(dim|size|width)|(^|_)(d|dim)_head|per_head|kv_channels|qk_dim")
+_HEAD_COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?heads?(_|$)|(attention|attn|query)_heads|head_count")
+# Heads that hold no query, or that belong to something other than self-attention.
+_OTHER_HEADS = re.compile(
+    r"(?<![a-z])(k?v|key|value|multi_query|nope|mamba|ssm|linear|lightning|kda|conv|cross|encoder"
+    r"|lm|mtp|medusa|classifier|prediction|router)(?![a-z])"
+)
+# Lengths, which only some kinds of scaling need.
 _LENGTH = re.compile(r"^(n_positions|(original_)?max_(\w+_)?pos(itions|ition_embeddings|_emb))$")
 # They sound positional, and leave the rotation as it is.
 _BESIDE_THE_ROTATION = (
     *PAIRING,
     *("qk_nope_head_dim", "swa_qk_nope_head_dim", "alibi_bias_max", "position_id_per_seconds"),
     "dropout_positions",
+    # These size the model's own tables.
+    *("axes_lens", "rope_max_seq_len"),
+    # Bria's, for the embedding of its timestep.
+    "time_theta",
+    # Qwen-Image's, which chooses the positions.
+    "use_layer3d_rope",
     # These choose a kernel or a precision.
     *("flash_rotary", "original_rope", "rope_full_precision", "apply_rope_fusion", "fuse_rope"),
     # These scale queries by their position, which is the attention's job.
@@ -66,8 +88,8 @@ _BESIDE_THE_ROTATION = (
     # YaRN's authors need it only for their dynamic variant.
     "finetuned",
 )
-# Options that we do not apply, at the value that turns them off.
-_OFF = {
+# Options that we do not apply, at the value that leaves the rotation as it is.
+_NEUTRAL = {
     "rope_type": "default",
     "use_mrope": False,
     "mrope_interleaved": False,
@@ -75,7 +97,10 @@ _OFF = {
     "factor": 1,
     "interpolate_factor": 1,
     "extrapolation_factor": 1,
-    "rope_condense_ratio": 1,
+    "position_embedding_xdrope": False,
+    "scaling_factor": 1,
+    "use_pos_enc": True,
+    "use_position_ids": True,
     "rotary_scaling_factor": 1,
 }
 
@@ -89,10 +114,22 @@ def is_other_part(key: str) -> bool:
     return bool(_OTHER_PART.search(key.lower()))
 
 
+def is_head_width(key: str) -> bool:
+    return bool(_HEAD_WIDTH.search(key.lower())) and _is_about_queries(key)
+
+
+def is_head_count(key: str) -> bool:
+    return bool(_HEAD_COUNT.search(key.lower())) and _is_about_queries(key)
+
+
+def _is_about_queries(key: str) -> bool:
+    return not (_OTHER_HEADS.search(key.lower()) or is_other_part(key))
+
+
 def is_harmless(key: str, value: object) -> bool:
     """Whether the rotation is right without this setting."""
-    if key in _OFF:
-        return isinstance(value, str | int | float) and value == _OFF[key]
+    if key in _NEUTRAL:
+        return isinstance(value, str | int | float) and value == _NEUTRAL[key]
     return key in _BESIDE_THE_ROTATION or bool(_LENGTH.match(key))
 
 

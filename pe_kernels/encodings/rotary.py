@@ -1,11 +1,11 @@
 """Pairs of channels, rotated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import overload
 
 from torch import Tensor
 
-from pe_kernels.configs.rotation import rotary_arguments
+from pe_kernels.configs import rotary_arguments
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
 from pe_kernels.encodings import functional
@@ -68,21 +68,25 @@ class Rotary(Rotating):
         layer_type: str | None = None,
         seq_len: int | None = None,
         seq_dim: int | None = None,
+        ignore: Iterable[str] = (),
     ) -> "Rotary":
-        """The rotation of a published model, with its schedule evaluated in float64.
+        """The rotation of a published model, with its RoPE scaling evaluated in float64.
 
-        A key that bears on position is applied, refused, or named in a warning.
+        A key that bears on position is applied or refused.
 
         Args:
-            config: A transformers config, a dict, a namespace or a dataclass, or the path of a
-                ``config.json``, a ``params.json`` or their folder. A nested text model is followed.
+            config: A config of transformers or diffusers, a dict, a namespace or a dataclass, or
+                the path of a ``config.json``, a ``params.json`` or their folder. A nested text
+                model is followed.
             layout: The pairing, which is in the model's code and seldom in its config.
             layer_type: Such as ``"sliding_attention"``, where layers rotate differently.
-            seq_len: The length to evaluate a dynamic or LongRoPE schedule at. Others ignore it.
+            seq_len: The length to evaluate dynamic or LongRoPE scaling at. Others ignore it.
             seq_dim: The sequence dim, for calls that give none.
+            ignore: Keys to go without.
 
         Raises:
-            ValueError: The config lacks a key, contradicts itself, or does not rotate.
+            ValueError: The config lacks a key, has one that cannot be applied, contradicts itself,
+                or does not rotate.
 
         Example:
             >>> scaling = {"rope_type": "linear", "factor": 2.0}
@@ -90,7 +94,7 @@ class Rotary(Rotating):
             >>> Rotary.from_config(config, layout="half").frequencies.tolist()
             [0.5, 0.05]
         """
-        arguments = rotary_arguments(config, layout, layer_type, seq_len)
+        arguments = rotary_arguments(config, layout, layer_type, seq_len, ignore)
         if seq_dim is not None:  # the constructor of a subclass may not take it
             arguments["seq_dim"] = seq_dim
         return cls(**arguments)

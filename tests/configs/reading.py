@@ -1,7 +1,6 @@
 """What the tests of ``Rotary.from_config`` share. Expected values come from the formulas here."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -16,17 +15,14 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def read(config, **options):
-    """The rotation, which must come without a warning."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "from_config")
-        return pe.Rotary.from_config(config, **{"layout": "half"} | options)
+    return pe.Rotary.from_config(config, **{"layout": "half"} | options)
 
 
-def read_with_warning(config, message, **options):
-    with pytest.warns(UserWarning, match=message) as caught:
-        rope = pe.Rotary.from_config(config, layout="half", **options)
-    assert len(caught) == 1
-    return rope
+def read_without(config, key, reason="", **options):
+    """The rotation of a config that is refused for ``key``, unless that is ignored."""
+    with pytest.raises(ValueError, match=rf"got {key} \(.*{reason}.* ignore=\('{key}',\)$"):
+        read(config, **options)
+    return read(config, ignore=(key,), **options)
 
 
 def ladder(base=100.0, dim=8):

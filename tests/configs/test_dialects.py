@@ -9,7 +9,7 @@ from tests.configs.reading import (
     assert_turns,
     ladder,
     read,
-    read_with_warning,
+    read_without,
     yarn,
 )
 
@@ -55,13 +55,41 @@ def test_values_that_are_built_into_the_model(config, dim, where):
 @pytest.mark.parametrize(
     "config",
     [
-        {"dim": 32, "n_heads": 4},
-        SIZES | {"rotary_dim": 8},
-        SIZES | {"position_embedding_type": "rotary"},
+        {"dim": 32, "n_heads": 4, "multiple_of": 256},
+        {"dim": 32, "n_heads": 4, "sliding_window": 4096},
+        SIZES | {"model_type": "gpt_neo", "rotary": True, "rotary_dim": 8},
     ],
 )
-def test_a_base_is_assumed_aloud(config):
-    assert_turns(read_with_warning(config, "rope_theta is absent"), ladder(10_000.0))
+def test_configs_from_before_the_base_was_a_setting(config):
+    assert_turns(read(config), ladder(10_000.0))
+
+
+@pytest.mark.parametrize(
+    ("config", "hint"),
+    [
+        (SIZES | {"rotary_dim": 8}, "add the base"),
+        (SIZES | {"position_embedding_type": "rotary"}, "add the base"),
+        ({"dim": 32, "n_heads": 4, "qk_rope_head_dim": 8}, "pass its ModelArgs"),
+    ],
+)
+def test_no_other_base_is_guessed(config, hint):
+    with pytest.raises(ValueError, match=f"must give rope_theta.*{hint}"):
+        read(config)
+
+
+def test_the_yarn_of_deepseeks_own_code():
+    """Its gain is in the scale of the softmax, and it applies only past the trained length."""
+    scaling = {"rope_factor": 4, "original_seq_len": 64, "beta_fast": 2, "beta_slow": 0.5}
+    config = {"qk_rope_head_dim": 8, "rope_theta": 100, "mscale": 0.707} | scaling
+    for extended in (config, config | {"max_seq_len": 65}):
+        assert_turns(read(extended), yarn(fast=2, slow=0.5))
+    assert_turns(read(config | {"max_seq_len": 64}), ladder())
+    assert_turns(read(config, ignore=[*scaling, "mscale"]), ladder())
+
+
+@pytest.mark.parametrize("keys", [{}, {"rope_scaling": {"type": "linear", "factor": 8.0}}])
+def test_condensed_positions(keys):
+    assert_turns(read(HEAD | keys | {"rope_condense_ratio": 8}), ladder() / 8)
 
 
 def test_a_scale_of_positions():
@@ -89,13 +117,16 @@ def test_the_yarn_of_other_engines():
     [
         (NOMIC, "rotary_scaling_factor", {9: 1, 64: 1, 256: 7}),
         (QWEN, "use_dynamic_ntk", {9: 1, 64: 1, 65: 3, 128: 3, 129: 7}),
-        (INTERNLM, "rotary.type", {64: 1, 256: 4}),
+        (INTERNLM, None, {64: 1, 256: 4}),
     ],
 )
 def test_bases_that_grow_with_the_length(config, key, stretches):
     for seq_len, stretch in stretches.items():
         assert_turns(read(config, seq_len=seq_len), ladder(100 * stretch ** (8 / 6)))
-    assert_turns(read_with_warning(config, f"{key} is ignored.*pass seq_len"), ladder())
+    with pytest.raises(ValueError, match="seq_len"):
+        read(config)
+    if key is not None:
+        assert_turns(read_without(config, key), ladder())
 
 
 def test_use_scaled_rope_with_the_schedule_that_it_stands_for():

@@ -56,6 +56,21 @@ def test_a_malformed_file_is_named(tmp_path, content):
     assert len(str(caught.value)) < 400
 
 
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("", "nothing"),
+        (" \n", "nothing"),
+        ("// mine\n{}", "'// mine"),
+        ("```json\n{}\n```", "'```"),
+    ],
+)
+def test_a_file_that_is_not_json_says_so(tmp_path, text, found):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"config\.json .* is not JSON: got {found}"):
+        read(tmp_path)
+
+
 def test_a_key_that_a_file_gives_twice(tmp_path):
     path, text = tmp_path / "config.json", json.dumps(CONFIG)[:-1]
     path.write_text(text + ', "rope_scaling": null}')
@@ -155,7 +170,7 @@ def test_huge_values_give_short_messages(key, kind):
     entry = {key: HUGE[kind]()}
     if key == "rope_type":
         entry = {"rope_scaling": entry | {"factor": 2}}
-    with pytest.raises((TypeError, ValueError, UserWarning)) as caught:
+    with pytest.raises((TypeError, ValueError)) as caught:
         read(HEAD | entry)
     assert len(str(caught.value)) < 400
 
@@ -165,9 +180,9 @@ def test_depth_and_cycles_elsewhere_do_no_harm():
     config["itself"] = {"again": config["notes"]}
     config["itself"]["itself"] = config["itself"]
     assert_turns(read(config), ladder())
-    with pytest.warns(UserWarning, match=r"a\.a\.rope_magic") as caught:
+    with pytest.raises(ValueError, match=r"a\.a\.rope_magic") as caught:
         pe.Rotary.from_config(HEAD | nested("a", {"rope_magic": 1}), layout="half")
-    assert len(str(caught[0].message)) < 400
+    assert len(str(caught.value)) < 400
 
 
 def test_only_an_unscaled_rotation_keeps_its_base():

@@ -43,12 +43,11 @@ def test_frequencies_have_float64_precision():
         {"head_dim": None, "hidden_size": 32, "num_attention_heads": 4, "rope_theta": 100.0},
         {"hidden_size": 32.0, "num_attention_heads": 4.0, "rope_theta": 100.0},
         {"n_embd": 32, "n_head": 4, "rotary_emb_base": 100, "rotary_pct": 1.0},
-        {"head_dim": 8, "rope_theta": 7.0, "rope_parameters": {"rope_theta": 100.0}},
-        {"head_dim": 2, "rope_theta": 7.0, "text_config": HEAD},
+        {"head_dim": 8, "rope_theta": 100, "rope_parameters": {"rope_theta": 100.0}},
+        {"head_dim": 2, "rope_theta": 100, "text_config": HEAD},
         {"head_dim": 8, "rope_parameters": {"full_attention": {"rope_theta": 100.0}}},
     ],
 )
-@pytest.mark.filterwarnings("ignore:from_config. rope_theta .* is ignored")
 def test_forms_of_one_config(config):
     before, x = copy.deepcopy(config), torch.randn(5, 8)
     assert torch.equal(read(config)(x), pe.Rotary(8, layout="half", base=100.0)(x))
@@ -137,6 +136,8 @@ def test_bad_values(config, message):
         (HEAD, {"seq_len": 0}, ValueError, "seq_len must be in"),
         (HEAD, {"seq_len": 2.5}, TypeError, "seq_len must be an int"),
         (HEAD, {"layer_type": 0}, TypeError, "layer_type must be a string"),
+        (HEAD, {"ignore": "rope_x"}, TypeError, "ignore must be a collection of keys"),
+        (HEAD, {"ignore": [1]}, TypeError, "each key in ignore must be a string"),
         (HEAD, {"layout": "neox"}, ValueError, "layout must be one of"),
         (HEAD | {"layer_types": ["a"]}, {"layer_type": "c"}, ValueError, "layer_type .* got 'c'"),
         (LAYERED, {"layer_type": "c"}, ValueError, "layer_type .* got 'c'"),

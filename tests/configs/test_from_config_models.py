@@ -4,17 +4,16 @@ import contextlib
 import copy
 import importlib
 import json
+import re
 
 import pytest
 import torch
 
 import pe_kernels as pe
 from pe_kernels.configs.families import DEFAULTS, LEARNS_FREQUENCIES, WHOLE_HEAD
-from tests.configs.reading import FULL, SLIDING, read
+from tests.configs.reading import FULL, SLIDING, read, read_without
 
 transformers = pytest.importorskip("transformers", minversion="5")
-# Some cases hold a key that transformers ignores, to show that the result is still the same.
-pytestmark = pytest.mark.filterwarnings("ignore:from_config. .* is ignored")
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 256}
 TRAINED = {"original_max_position_embeddings": 64}
@@ -110,6 +109,16 @@ def rotary_module(config):
     return getattr(code, name)(config)
 
 
+def read_as_transformers(config, **options):
+    """Some cases hold a key that transformers does not apply, and then it has to be ignored."""
+    try:
+        return read(config, **options)
+    except ValueError as error:
+        (key,) = re.findall(r"ignore=\('(\w+)',\)", str(error))
+    assert key in ("mscale", "truncate", "partial_rotary_factor", *TRAINED, "rope_interleave")
+    return read(config, ignore=[key], **options)
+
+
 def check(saved, seq_len=100):
     """The dict, the config made from it, and that config as saved must all match the model."""
     config = load(saved)
@@ -120,9 +129,7 @@ def check(saved, seq_len=100):
         module(x, last, *extra)  # a schedule that depends on length now updates its buffer
         expected = sign * getattr(module, f"{prefix}inv_freq").double()
         for form in (saved, config, json.loads(config.to_json_string())):
-            rope = pe.Rotary.from_config(
-                form, layout="half", layer_type=layer_type, seq_len=seq_len
-            )
+            rope = read_as_transformers(form, layer_type=layer_type, seq_len=seq_len)
             # transformers works in float32, with an exponent whose rounding the base amplifies.
             torch.testing.assert_close(rope.frequencies, expected, rtol=2e-6, atol=0)
             gain = rope(torch.ones(1, rope.dim, dtype=torch.float64))[0, 0].item()
@@ -191,7 +198,7 @@ def test_mrope(family, values):
         torch.testing.assert_close(turned, expected, rtol=0, atol=3e-5)
 
 
-def test_no_default_config_gives_a_warning():
+def test_no_default_config_has_a_key_to_ignore():
     accepted = set()
     for name in transformers.CONFIG_MAPPING:
         try:
@@ -200,11 +207,13 @@ def test_no_default_config_gives_a_warning():
         except Exception:  # some have no default, or need another package
             continue
         for layer_type in {None, *kinds} if not name.startswith(LEARNS_FREQUENCIES) else ():
-            with contextlib.suppress(ValueError):
-                interleaves = getattr(config.get_text_config(), "rope_interleave", False)
-                layout = "interleaved" if interleaves else "half"
+            interleaves = getattr(config.get_text_config(), "rope_interleave", False)
+            layout = "interleaved" if interleaves else "half"
+            try:
                 read(config, layout=layout, layer_type=layer_type, seq_len=9)
                 accepted.add(name)
+            except ValueError as error:
+                assert "ignore=" not in str(error), name
     assert len(accepted) > 200
 
 
@@ -217,7 +226,7 @@ def default_configs():
 
 
 def silent_results(saved, config):
-    """Ours and transformers' frequencies and gain, wherever ours come without a word."""
+    """Ours and transformers' frequencies and gain, wherever we accept the config."""
     try:
         module = rotary_module(type(config).from_dict(copy.deepcopy(saved)))
     except Exception:  # it has no such module, or several, or refuses this dict
@@ -225,7 +234,7 @@ def silent_results(saved, config):
     types = getattr(module, "rope_type", None)
     for layer_type in types if isinstance(types, dict) else [None]:
         prefix = f"{layer_type}_" if layer_type else ""
-        with contextlib.suppress(ValueError, UserWarning):
+        with contextlib.suppress(ValueError):
             layout = "interleaved" if saved.get("rope_interleave") else "half"
             rope = read(saved, layout=layout, layer_type=layer_type, seq_len=9)
             if (expected := getattr(module, f"{prefix}inv_freq", None)) is not None:
@@ -251,8 +260,7 @@ def test_no_key_that_is_left_out_gives_another_rotation_in_silence():
 def test_a_dynamic_schedule_starts_from_the_length_beside_it():
     schedule = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 4}
     saved = SIZES | {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": schedule}
-    with pytest.warns(UserWarning, match="max_position_embeddings = 4 in the schedule is ignored"):
-        rope = pe.Rotary.from_config(saved, layout="half", seq_len=9)
+    rope = read_without(saved, "max_position_embeddings", "it is 4 in the scaling", seq_len=9)
     torch.testing.assert_close(rope.frequencies.float(), rotary_module(load(saved)).inv_freq)
 
 

@@ -1,5 +1,6 @@
-"""A key that bears on position is applied, refused or named in a warning."""
+"""A key that bears on position is applied or refused, unless the caller ignores it."""
 
+import copy
 import types
 
 import pytest
@@ -12,7 +13,7 @@ from tests.configs.reading import (
     assert_turns,
     ladder,
     read,
-    read_with_warning,
+    read_without,
 )
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 64}
@@ -27,9 +28,12 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 64}
         ({"rope_type": "linear"}, "rope_type"),
         ({"rotary_scaling_factor": 2}, "rotary_scaling_factor"),
         ({"position_embedding_type": "mystery"}, "position_embedding_type"),
-        ({"attn_config": {"rope_impl": "mystery"}}, "attn_config.rope_impl"),
-        ({"a": {"b": {"rope_theta": 7}}}, "a.b.rope_theta"),
-        ({"blocks": [{}, types.SimpleNamespace(xpos=True)]}, "blocks.xpos"),
+        ({"attn_config": {"rope_impl": "mystery"}}, "rope_impl"),
+        ({"a": {"b": {"rope_base": 7}}}, "rope_base"),
+        ({"head_sizes": [8, 16]}, "head_sizes"),
+        ({"local_attention_head_dim": 4}, "local_attention_head_dim"),
+        ({"axes_lengths": [4, 4]}, "axes_lengths"),
+        ({"blocks": [{}, types.SimpleNamespace(xpos=True)]}, "xpos"),
         ({"text_config": HEAD | {"yarn_magic": 2}}, "yarn_magic"),
         ({"text_config": HEAD, "yarn_magic": 2}, "yarn_magic"),
         ({"layer_types": ["a"], "per_layer_config": {0: {"rope_magic": 2}}}, "rope_magic"),
@@ -37,33 +41,67 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 64}
         ({"rope_scaling": {"rope_type": "default", "factor": 2}}, "factor"),
         ({"rope_scaling": {"rope_type": "default", "extra": {"a": 1}}}, "extra"),
         ({"rope_parameters": {"a": {"rope_theta": 100, "anything": 2}}}, "anything"),
-        ({"rope_parameters": {"a": {"rope_theta": 100}, "factor": 2}}, "rope_parameters.factor"),
+        ({"rope_parameters": {"a": {"rope_theta": 100}, "factor": 2}}, "factor"),
     ],
 )
-def test_an_unknown_key_is_named_and_changes_nothing(keys, name):
-    assert_turns(read_with_warning(HEAD | keys, name), ladder())
+def test_an_unknown_key_is_refused_until_it_is_ignored(keys, name):
+    assert_turns(read_without(HEAD | keys, name), ladder())
+
+
+L0 = "original_max_position_embeddings"
+MROPE = {"model_type": "qwen3_vl", "mrope_section": [2, 1, 1]}
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("keys", "key", "as_if"),
     [
-        ({"rope_parameters": {"rope_theta": 7}}, "rope_theta = 100.0 is ignored"),
-        ({"rope_parameters": {"a": {"rope_theta": 7}}}, "rope_theta = 100.0 is ignored"),
-        ({"layer_rope_theta": [7, 7]}, "rope_theta = 100.0 is ignored"),
-        ({"text_config": HEAD | {"rope_theta": 7}}, "rope_theta.* beside text_config"),
-        ({"rope_scaling": LINEAR | {"type": "default"}}, "rope_scaling.type is ignored"),
-        ({"rope_scaling": LINEAR | {"beta_fast": 8}}, "beta_fast .* 'linear' does not read"),
-        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale_all_dim is ignored"),
-        ({"rope_scaling": YARN, "original_max_position_embeddings": 32}, "= 64 in the schedule"),
-        ({"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 9}}, "original_max"),
-        ({"rope_parameters": {"a": YARN | {"truncate": False}}}, "truncate is ignored"),
-        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor is ign"),
-        ({"model_type": "llama", "rotary_dim": 4}, "rotary_dim"),
-        ({"model_type": "mistral_large4"}, "factors in its checkpoint"),
+        ({"rope_parameters": {"rope_theta": 7}}, "rope_theta", {"rope_theta": 7}),
+        ({"rope_parameters": {"a": {"rope_theta": 7}}}, "rope_theta", {"rope_theta": 7}),
+        ({"layer_rope_theta": [7, 7]}, "rope_theta", {"rope_theta": 7}),
+        ({"text_config": HEAD | {"rope_theta": 7}}, "rope_theta", {"rope_theta": 7}),
+        ({"rope_scaling": LINEAR | {"type": "default"}}, "type", {"rope_scaling": LINEAR}),
+        ({"rope_scaling": LINEAR | {"beta_fast": 8}}, "beta_fast", {"rope_scaling": LINEAR}),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale", {"rope_scaling": YARN}),
+        ({"rope_scaling": YARN, L0: 32}, L0, {"rope_scaling": YARN | {L0: 32}}),
+        ({"rope_scaling": DYNAMIC | {L0: 9}}, L0, {"rope_scaling": DYNAMIC}),
+        (
+            {"rope_parameters": {"a": YARN | {"truncate": False}}},
+            "truncate",
+            {"rope_scaling": YARN},
+        ),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor", {}),
+        ({"model_type": "llama", "rotary_dim": 4}, "rotary_dim", {}),
+        ({"model_type": "mistral_large4"}, "model_type", {}),
+        (MROPE | {"mrope_interleaved": False}, "mrope_interleaved", MROPE),
     ],
 )
-def test_a_key_that_transformers_overrides_or_ignores_is_named(keys, message):
-    read_with_warning(HEAD | keys, message, seq_len=9)
+def test_so_is_a_key_that_transformers_overrides_or_does_not_read(keys, key, as_if):
+    config = HEAD | keys
+    before = copy.deepcopy(config)
+    assert read_without(config, key, seq_len=99)._spec == read(HEAD | as_if, seq_len=99)._spec
+    assert config == before
+
+
+def test_a_key_that_could_be_applied_is_ignored_too():
+    config = {"text_config": HEAD | {"rope_scaling": LINEAR, "use_scaled_rope": True}}
+    assert_turns(read(config, ignore={"rope_scaling", "use_scaled_rope", "absent"}), ladder())
+    nested = HEAD | {"attn_config": {"rope_impl": "mystery"}}
+    assert_turns(read(nested, ignore=["attn_config.rope_impl"]), ladder())
+    with pytest.raises(ValueError, match=r"ignore must not name .* got 'rope_theta'"):
+        read(HEAD | {"rope_parameters": {"rope_theta": 100.0}}, ignore=["rope_theta"])
+
+
+def test_ignoring_one_key_hides_no_other():
+    with pytest.raises(ValueError, match=r"got rope_b .* ignore=\('rope_b',\)"):
+        read(HEAD | {"rope_a": 1, "rope_b": 1}, ignore=["rope_a"])
+
+
+def test_an_unknown_number_of_heads_matters_only_if_it_sets_their_width():
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "rope_theta": 100.0}
+    assert_turns(read_without(sizes | {"n_local_heads": 8}, "n_local_heads"), ladder())
+    others = {"num_key_value_heads": 2, "mamba_n_heads": 9, "v_head_dim": 4, "n_local_heads": 4}
+    assert_turns(read(sizes | others), ladder())
+    assert_turns(read(HEAD | {"n_local_heads": 8}), ladder())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +110,7 @@ def test_a_key_that_transformers_overrides_or_ignores_is_named(keys, message):
         {"routed_scaling_factor": 2.5, "properties": 1, "positive_weight": 2, "composition": 1},
         {"max_position_embeddings": 9, "original_max_position_embeddings": 4, "rope_magic": None},
         {"use_mrope": False, "interpolate_factor": 1, "rotary": True, "alibi": False},
+        {"use_pos_enc": True, "use_position_ids": True, "position_embedding_xdrope": False},
         {"llama_4_scaling": {"beta": 0.1}, "indexer_rope_interleave": True},
         {"vision_config": {"rope_theta": 7}, "drafter": {"model_type": "a", "rope_theta": 7}},
         {"label2id": {"rope": 0}, "position_embedding_type": "RoPE"},
@@ -79,16 +118,14 @@ def test_a_key_that_transformers_overrides_or_ignores_is_named(keys, message):
         {"rope_scaling": {"type": "dynamic", "alpha": 1, "factor": 1, "beta_fast": 32}},
     ],
 )
-def test_keys_that_leave_the_rotation_alone_give_no_warning(keys):
+def test_keys_that_leave_the_rotation_alone_pass(keys):
     assert_turns(read(HEAD | keys), ladder())
 
 
-def test_a_warning_is_short_and_points_at_the_caller():
-    config = HEAD | {f"rope_{i}": 1 for i in range(1000)}
-    with pytest.warns(UserWarning, match="rope_0, rope_1.* and 992 more") as caught:
-        pe.Rotary.from_config(config, layout="half")
-    assert caught[0].filename == __file__
-    assert len(str(caught[0].message)) < 300
+def test_a_refusal_is_short():
+    with pytest.raises(ValueError, match=r"rope_0 .* and 999 more.*'rope_1'") as caught:
+        read(HEAD | {f"rope_{i}": 1 for i in range(1000)})
+    assert len(str(caught.value)) < 300
 
 
 @pytest.mark.parametrize(
@@ -97,14 +134,13 @@ def test_a_warning_is_short_and_points_at_the_caller():
         ("rope_interleave", True, "interleaved", "half"),
         ("rotary_emb_interleaved", False, "half", "interleaved"),
         ("is_neox_style", True, "half", "interleaved"),
+        ("position_embedding_type", "rope_gptj", "interleaved", "half"),
     ],
 )
-@pytest.mark.filterwarnings("error")
 def test_a_layout_other_than_the_config_states(key, value, stated, other):
     config = {"text_config": HEAD | {key: value}}
     assert read(config, layout=stated).layout == stated
-    with pytest.warns(UserWarning, match=f"{key} = {value} is ignored: layout='{other}'"):
-        assert pe.Rotary.from_config(config, layout=other).layout == other
+    assert read_without(config, key, f"layout='{other}'", layout=other).layout == other
 
 
 @pytest.mark.parametrize(
@@ -173,7 +209,7 @@ def test_a_base_that_transformers_dropped_is_not_replaced_in_silence():
     with pytest.raises(ValueError, match=r"must give rope_theta.*Assigning rope_scaling"):
         pe.Rotary.from_config(config, layout="half")
     config.rope_scaling = None
-    with pytest.warns(UserWarning, match="rope_theta is absent"):
+    with pytest.raises(ValueError, match=r"must give rope_theta.*Assigning rope_scaling"):
         pe.Rotary.from_config(config, layout="half")
 
 
