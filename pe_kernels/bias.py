@@ -1,6 +1,7 @@
 """Biases on attention scores that depend on the distance from query to key."""
 
 import bisect
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from pe_kernels.core import checks, modules
+from pe_kernels.core import checks, modules, private, settings, symbols
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 # Of a RelativeBias: the buckets in each direction, whether there are two, and ``_thresholds``.
@@ -17,6 +18,7 @@ Buckets = tuple[int, bool, tuple[int, ...]]
 _MAX_HEADS = 65536
 _MAX_BUCKETS = 1024
 _MAX_DISTANCE = 2**62  # leaves room to add an index without wrapping
+_BUCKET_SETTINGS = ("num_buckets", "max_distance", "bidirectional")
 
 
 class Bias(modules.Module):
@@ -24,7 +26,10 @@ class Bias(modules.Module):
 
     def __init__(self, num_heads: int) -> None:
         super().__init__()
-        self.num_heads = checks.integer("num_heads", num_heads, 1, _MAX_HEADS)
+        self.num_heads = num_heads
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return checks.integer(name, value, 1, _MAX_HEADS) if name == "num_heads" else value
 
     def forward(self, q_len: int, k_len: int, *, offset: int | Tensor = 0) -> Tensor:
         """The bias as an ``attn_mask`` for ``scaled_dot_product_attention``. It masks nothing.
@@ -90,16 +95,18 @@ class ALiBi(Bias):
             anchor = torch.zeros(1, dtype=torch.uint8, device="cpu")
         self.register_buffer("_anchor", anchor, persistent=False)
 
-    @property
-    def slopes(self) -> Tensor:
+    def _slopes(self) -> Tensor:
         """``(num_heads,)``, as a new float32 tensor on the module's device."""
         return _slope(torch.arange(self.num_heads, device=self._device()), self.num_heads)
+
+    slopes: Tensor = settings.read_only("slopes", _slopes)
 
     def _device(self) -> torch.device:
         return self._anchor.device
 
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
-        return _alibi(head, distance, self.num_heads)
+        # Nothing can raise here, and a head that has no slope must not get a plausible one.
+        return _alibi(head, distance, self.num_heads).masked_fill(head >= self.num_heads, torch.nan)
 
     def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
         return alibi_mask(self._anchor, self.num_heads, q_len, k_len, offset)
@@ -135,14 +142,8 @@ class RelativeBias(Bias):
         bidirectional: bool = True,
     ) -> None:
         super().__init__(num_heads)
-        self.bidirectional = checks.flag("bidirectional", bidirectional)
-        directions = 2 if bidirectional else 1
-        self.num_buckets = checks.integer("num_buckets", num_buckets, 2 * directions, _MAX_BUCKETS)
-        self._per_direction = self.num_buckets // directions
-        self.max_distance = checks.integer(
-            "max_distance", max_distance, self._per_direction // 2 + 1, _MAX_DISTANCE
-        )
-        self._thresholds = _thresholds(self._per_direction, self.max_distance)
+        self.bidirectional, self.num_buckets = bidirectional, num_buckets
+        self.max_distance = max_distance
         self.weight = nn.Parameter(torch.empty(self.num_buckets, self.num_heads))
         self._was_built_empty = self.weight.is_meta
         self.reset_parameters()
@@ -164,8 +165,22 @@ class RelativeBias(Bias):
             self.reset_parameters()
         return super().__getattr__(name)
 
+    def _checked(self, name: str, value: Any) -> Any:
+        value = super()._checked(name, value)
+        if name == "weight" and isinstance(value, Tensor) and value.dim() == 2:
+            _buckets(value.shape[0], self.max_distance, self.bidirectional)
+            self.__dict__.update(num_buckets=value.shape[0], num_heads=value.shape[1])
+        if name in _BUCKET_SETTINGS:
+            value = (checks.flag if name == "bidirectional" else checks.integer)(name, value)
+            given = self.__dict__ | {name: value}
+            if all(each in given for each in _BUCKET_SETTINGS):
+                _buckets(*(given[each] for each in _BUCKET_SETTINGS))
+        settings.check_describes_weight(self, name, value, {"num_buckets": 0, "num_heads": 1})
+        return value
+
     def _buckets(self) -> Buckets:
-        return self._per_direction, self.bidirectional, self._thresholds
+        num_buckets, max_distance = symbols.constant((self.num_buckets, self.max_distance))
+        return _buckets(num_buckets, max_distance, self.bidirectional)
 
     def _device(self) -> torch.device:
         return self.weight.device
@@ -177,7 +192,7 @@ class RelativeBias(Bias):
         return relative_mask(self.weight, self._buckets(), q_len, k_len, offset)
 
 
-# The names and arguments of these two stay, as in ``leaves``.
+# Pickled FX graphs name these two, and hold their arguments.
 
 
 @fx.wrap
@@ -240,6 +255,15 @@ def _checked_offset(offset: int | Tensor, device: torch.device) -> int | Tensor:
     return offset
 
 
+@private.constant
+def _buckets(num_buckets: int, max_distance: int, bidirectional: bool) -> Buckets:
+    directions = 2 if bidirectional else 1
+    each = checks.integer("num_buckets", num_buckets, 2 * directions, _MAX_BUCKETS) // directions
+    checks.integer("max_distance", max_distance, each // 2 + 1, _MAX_DISTANCE)
+    return each, bidirectional, _thresholds(each, max_distance)
+
+
+@functools.lru_cache(maxsize=64)
 def _thresholds(buckets: int, max_distance: int) -> tuple[int, ...]:
     """The least distance in each logarithmic bucket but the first.
 

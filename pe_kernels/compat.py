@@ -17,8 +17,11 @@ from torch import Tensor, fx
 from pe_kernels import functional
 from pe_kernels.core import private
 from pe_kernels.core.spec import NONE, Block, Spec, parse
-from pe_kernels.encodings import Encoding
+from pe_kernels.embedding import Embedding
+from pe_kernels.encoded import Encoded
+from pe_kernels.encodings import Axial, Encoding, axial
 from pe_kernels.encodings import functional as traced
+from pe_kernels.lookup import Lookup
 from pe_kernels.ops.add.op import add
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.common.op import define
@@ -56,10 +59,21 @@ def _set_state(encoding: Encoding, state: dict[str, Any]) -> None:
     if isinstance(text := state.get("_text"), str) and text.startswith('{"kind"'):
         state = {name: value for name, value in state.items() if name != "_text"}
         state["_spec"] = _spec(text)
+    if isinstance(encoding, Axial) and "_parts" not in state:
+        state = state | {"_parts": axial.parts_of(parse(state["_spec"]))}
     super(Encoding, encoding).__setstate__(state)  # type: ignore[no-untyped-call]
 
 
+def _set_lookup_state(lookup: Lookup, state: dict[str, Any]) -> None:
+    """A ``dropout`` or ``seq_dim`` that was assigned to a lookup was stored, and never read."""
+    super(Lookup, lookup).__setstate__(state)  # type: ignore[no-untyped-call]
+    if type(lookup) in (Embedding, Encoded):  # a subclass may mean something else by them
+        for name in {"dropout", "seq_dim"} & state.keys():
+            setattr(lookup, name, lookup.__dict__.pop(name))
+
+
 Encoding.__setstate__ = _set_state  # type: ignore[method-assign,assignment]
+Lookup.__setstate__ = _set_lookup_state  # type: ignore[method-assign,assignment]
 
 
 # Exported programs

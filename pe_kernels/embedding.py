@@ -1,45 +1,26 @@
 """Token lookup fused with an encoding."""
 
-import inspect
-import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.nn import functional
 
-from pe_kernels.core import checks, modules, private
-from pe_kernels.core.spec import MAX_WIDTH, parse
-from pe_kernels.encodings import Encoding, Learned
+from pe_kernels import tool_checks, unfused
+from pe_kernels.core import checks, settings
+from pe_kernels.core.spec import MAX_WIDTH
+from pe_kernels.encodings import Encoding
 from pe_kernels.encodings import functional as traced
 from pe_kernels.functional import check_encoding, embed
-
-_USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
-
-
-def check_width(encoding: Encoding | None, width: int) -> None:
-    if encoding is not None:
-        parse(encoding._spec).check_width("the embedding", width)
-    if isinstance(encoding, Learned) and encoding.embedding_dim != width:
-        raise ValueError(f"the embedding must have {encoding.embedding_dim} channels, got {width}")
+from pe_kernels.lookup import Lookup, check_width
 
 
-def describe_options(module: Any) -> list[str]:
-    """Those that ``Embedding`` and ``Encoded`` share, where they differ from their defaults."""
-    options = {
-        f"scale={module.scale:g}": module.scale != 1,
-        "encode_padding=False": not module.encode_padding,
-        f"dropout={module._pe_dropout:g}": module._pe_dropout,
-        f"seq_dim={module._pe_seq_dim}": module._pe_seq_dim is not None,
-    }
-    return [text for text, differs in options.items() if differs]
-
-
-class Embedding(modules.Module, nn.Embedding):
+class Embedding(Lookup, nn.Embedding):
     """An ``nn.Embedding`` that also scales its rows and encodes their positions.
 
     It has the same ``weight``, initialisation and state dict, and keeps the encoding as
     ``.encoding``. The other arguments are those of ``embed``. It drops out only in training mode.
-    A tool that rebuilds a lookup from its weight would drop the encoding: ``Encoded`` is for those.
+    A tool that rebuilds a lookup from its weight is refused: ``Encoded`` is for those.
 
     Example:
         >>> from pe_kernels import Sinusoidal
@@ -48,12 +29,9 @@ class Embedding(modules.Module, nn.Embedding):
         torch.Size([1, 3, 16])
     """
 
-    # Defaults for older pickles. A subclass may have attributes of its own by plainer names.
-    _pe_dropout = 0.0
-    _pe_seq_dim: int | None = None
-    _pe_unused = ("scale_grad_by_freq",)
+    max_norm: float | None = None  # for older pickles
 
-    embed_scale = modules.read_only("embed_scale", lambda self: self.scale)  # PEFT reads it
+    embed_scale = settings.read_only("embed_scale", lambda self: self.scale)  # PEFT reads it
 
     def __init__(
         self,
@@ -80,10 +58,7 @@ class Embedding(modules.Module, nn.Embedding):
         sparse = checks.flag("sparse", sparse)
         super().__init__(rows, width, padding_idx, sparse=sparse, device=device, dtype=dtype)
         self.encoding = encoding
-        self.scale = checks.real("scale", scale)
-        self.encode_padding = checks.flag("encode_padding", encode_padding)
-        self._pe_dropout = checks.probability("dropout", dropout)
-        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._set_options(scale, encode_padding, dropout, seq_dim)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -126,9 +101,25 @@ class Embedding(modules.Module, nn.Embedding):
         """``embed`` with this module's weight, encoding and options."""
         if self._pe_seq_dim is not None:
             seq_dim = traced.or_own(seq_dim, self._pe_seq_dim)
+        weight, dropout = self.weight, self._pe_dropout if self.training else 0.0
+        if self._pe_dropout and (isinstance(ids, fx.Proxy) or isinstance(weight, fx.Proxy)):
+            dropout = self._traced_dropout(self._pe_dropout, ids, weight)
+        if self.max_norm is not None or self.scale_grad_by_freq:  # which only torch's lookup has
+            check_encoding(self.encoding)
+            rows = functional.embedding(
+                ids, weight, self.padding_idx, self.max_norm, self.__dict__["norm_type"],
+                self.scale_grad_by_freq, self.sparse,
+            )  # fmt: skip
+            skipped = unfused.unencoded_id(
+                self.encode_padding, self.padding_idx, self.num_embeddings
+            )
+            return unfused.encode_rows(
+                rows, ids, None, self.encoding, positions, offset, seq_dim, self.scale, skipped,
+                dropout,
+            )  # fmt: skip
         return embed(
             ids,
-            self.weight,
+            weight,
             self.encoding,
             positions=positions,
             offset=offset,
@@ -137,45 +128,34 @@ class Embedding(modules.Module, nn.Embedding):
             padding_idx=self.padding_idx,
             encode_padding=self.encode_padding,
             sparse=self.sparse,
-            dropout=self._pe_dropout if self.training else 0.0,
+            dropout=dropout,
         )
 
     def extra_repr(self) -> str:
-        return ", ".join([super().extra_repr(), *describe_options(self)])
+        return ", ".join([super().extra_repr(), *self._changed_options()])
+
+    def _checked(self, name: str, value: Any) -> Any:
+        settings.check_describes_weight(self, name, value, settings.EMBEDDING_SIZES)
+        return value
 
     @property
-    def max_norm(self) -> None:
-        """None. Every tool that rebuilds a lookup from its weight reads it, so reading warns."""
-        if self.encoding is not None or self.scale != 1 or self._pe_dropout:
-            encoding = self.encoding
-            only_adds = encoding is None or (not encoding._rotates and encoding._is_fusable())
-            _warn_of_rebuilding(only_adds and not (self.training and self._pe_dropout))
+    def norm_type(self) -> float:
+        tool_checks.check_rebuilding(self)
+        return self.__dict__["norm_type"]  # type: ignore[no-any-return]
 
-    @max_norm.setter
-    def max_norm(self, value: object) -> None:
-        if value is not None:
-            raise AttributeError(f"max_norm must be None, got {value}. {_USE_ENCODED}")
+    @norm_type.setter
+    def norm_type(self, value: float) -> None:
+        self.__dict__["norm_type"] = value
+
+    @property
+    def base_layer(self) -> NoReturn:
+        tool_checks.check_wrapping(self)
+        raise AttributeError("base_layer")
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         # Torch's parallel styles take every parameter for a lookup's.
         if name.startswith("encoding."):
-            raise KeyError(f"a tool took {name} for a weight of the lookup. {_USE_ENCODED}")
+            raise KeyError(
+                f"a tool took {name} for a weight of the lookup. {tool_checks.USE_ENCODED}"
+            )
         super().register_parameter(name, param)
-
-
-@private.constant
-def _warn_of_rebuilding(only_adds: bool) -> None:
-    """Plain LoRA adds a scaled update to our result, which is right if we only add too."""
-    frame: Any = inspect.currentframe()
-    caller = frame.f_back.f_back
-    if caller.f_globals.get("__name__") in ("inspect", private.JIT_MODULE):  # these read everything
-        return
-    reader = caller.f_locals.get("self")
-    is_lora = type(reader).__module__ == "peft.tuners.lora.layer" and not reader.lora_variant
-    if not (isinstance(reader, Embedding) or (is_lora and only_adds)):
-        warnings.warn(
-            "a tool is using the weight of a pe.Embedding for a lookup of its own, which leaves "
-            "out the encoding, scale or dropout. That is right only for plain LoRA with an "
-            f"encoding that is added. {_USE_ENCODED}",
-            stacklevel=3,
-        )

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from pe_kernels import unfused
 from pe_kernels.core import checks, modules, private
-from pe_kernels.embedding import check_width, describe_options
 from pe_kernels.encodings import Encoding
 from pe_kernels.encodings import functional as traced
 from pe_kernels.functional import check_encoding, embed
+from pe_kernels.lookup import Lookup, check_width
 
 _FORWARDS = (nn.Embedding.forward,)
 
 
-class Encoded(modules.Module):
+class Encoded(Lookup):
     """``encoding(lookup(ids) * scale)``, for fine-tuning, quantising, offloading and sharding.
 
     While ``lookup`` is a plain ``nn.Embedding`` with nothing attached, this is one pass. Once a
@@ -38,6 +38,7 @@ class Encoded(modules.Module):
 
     # Of the last lookup that had them. What a tool puts in its place may not.
     _width: int | None = None
+    _rows: int | None = None
     _padding_idx: Any = None
 
     def __init__(
@@ -51,32 +52,51 @@ class Encoded(modules.Module):
         seq_dim: int | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(lookup, nn.Module):
-            raise checks.wrong_type("lookup", lookup, "a module, such as an nn.Embedding")
         self.lookup = lookup
         check_encoding(encoding)
         if self._width is not None:
             check_width(encoding, self._width)
         self.encoding = encoding
-        self.scale = checks.real("scale", scale)
-        self.encode_padding = checks.flag("encode_padding", encode_padding)
-        self._pe_dropout = checks.probability("dropout", dropout)
-        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self._set_options(scale, encode_padding, dropout, seq_dim)
 
-    @property
-    def weight(self) -> Any:
+    def _get_weight(self) -> Any:
         """The lookup's. It can be assigned, to tie it to an output layer."""
         return self.lookup.weight
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            self.lookup.weight = value
-            return
-        super().__setattr__(name, value)
-        if name == "lookup" and isinstance(value, nn.Module):
-            self._width = _width_of(value, self._width)
-            inner = (each.padding_idx for each in value.modules() if hasattr(each, "padding_idx"))
-            self._padding_idx = next(inner, self._padding_idx)
+    def _set_weight(self, weight: Any) -> None:
+        if not hasattr(self.lookup, "weight"):
+            raise AttributeError(
+                f"weight needs a lookup that has one, got a {type(self.lookup).__name__}; "
+                "assign it to the part that does"
+            )
+        self.lookup.weight = weight
+
+    weight: Any = modules.Property(_get_weight, _set_weight)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "lookup":
+            if not isinstance(value, nn.Module):
+                raise checks.wrong_type("lookup", value, "a module, such as an nn.Embedding")
+            for lookup in (self._modules.get("lookup"), value):
+                self._remember(lookup)
+        return value
+
+    def train(self, mode: bool = True) -> "Encoded":
+        # torch.ao calls this, and then replaces the lookup behind ``__setattr__``.
+        self._remember(self._modules.get("lookup"))
+        return super().train(mode)
+
+    def _remember(self, lookup: nn.Module | None) -> None:
+        if lookup is not None:
+            self._width = _width_of(lookup, self._width)
+            self._padding_idx, self._rows = self._padding_of(lookup)
+
+    def _padding_of(self, lookup: nn.Module) -> tuple[Any, int | None]:
+        """The ``padding_idx`` of the lookup, or of one that it wraps, and its number of rows."""
+        for each in lookup.modules():
+            if hasattr(each, "padding_idx"):
+                return each.padding_idx, getattr(each, "num_embeddings", None)
+        return self._padding_idx, self._rows
 
     def forward(
         self,
@@ -97,9 +117,12 @@ class Encoded(modules.Module):
             and lookup.max_norm is None
             and not lookup.scale_grad_by_freq
         ):
+            weight = lookup.weight
+            if self._pe_dropout and (isinstance(ids, fx.Proxy) or isinstance(weight, fx.Proxy)):
+                dropout = self._traced_dropout(self._pe_dropout, ids, weight)
             return embed(
                 ids,
-                lookup.weight,
+                weight,
                 encoding,
                 positions=positions,
                 offset=offset,
@@ -111,18 +134,16 @@ class Encoded(modules.Module):
                 dropout=dropout,
             )
         check_encoding(encoding)
-        width = _width_of(lookup, self._width)
-        padding_idx = getattr(lookup, "padding_idx", None)
-        if padding_idx is None and type(lookup) is not nn.Embedding:
-            padding_idx = self._padding_idx
-        unencoded_id = None if self.encode_padding else padding_idx
+        rows, width = lookup(ids), _width_of(lookup, self._width)
+        if self._pe_dropout:
+            dropout = self._traced_dropout(self._pe_dropout, rows)
+        skipped = unfused.unencoded_id(self.encode_padding, *self._padding_of(lookup))
         return unfused.encode_rows(
-            lookup(ids), ids, width, encoding, positions, offset, seq_dim, self.scale,
-            unencoded_id, dropout,
-        )  # fmt: skip
+            rows, ids, width, encoding, positions, offset, seq_dim, self.scale, skipped, dropout
+        )
 
     def extra_repr(self) -> str:
-        return ", ".join(describe_options(self))
+        return ", ".join(self._changed_options())
 
 
 def _width_of(lookup: nn.Module, otherwise: int | None) -> int | None:

@@ -90,12 +90,13 @@ def embed(
     if encoding is not None:
         if not isinstance(encoding, Encoding) or encoding._pe_seq_dim is not None:
             check_encoding(encoding)  # raises
-        if not private.is_untouched(encoding, encoding._forwards):
+        if encoding._parts or not private.is_untouched(encoding, encoding._forwards):
             is_fusable = is_fusable and encoding._is_fusable()
         spec = encoding._spec
         if is_fusable and spec == LEARNED:
             table = encoding.weight
-            table = table if type(table) in _PLAIN else encoding._learned_rows()
+            if type(table) not in _PLAIN or encoding.padding_idx is not None:
+                table = encoding._learned_rows()
     if is_fusable:
         return embed_op.embed(
             ids, weight, spec, table, positions, offset, seq_dim, scale, padding_idx,
@@ -110,7 +111,7 @@ def embed(
         rows = embed_op.embed(
             ids, weight, NONE, None, None, 0, None, 1.0, padding_idx, True, sparse, 0.0
         )
-    unencoded_id = None if checks.flag("encode_padding", encode_padding) else padding_idx
+    unencoded_id = unfused.unencoded_id(encode_padding, padding_idx, weight.shape[0])
     return unfused.encode_rows(
         rows, ids, None, encoding, positions, offset, seq_dim, scale, unencoded_id, dropout
     )
@@ -124,7 +125,7 @@ def norm_rotate(
     q_weight: Tensor | None = None,
     k_weight: None = None,
     *,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
     positions: Tensor | None = None,
@@ -142,7 +143,7 @@ def norm_rotate(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     *,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
     positions: Tensor | None = None,
@@ -160,7 +161,7 @@ def norm_rotate(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     *,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
     positions: Tensor | None = None,
@@ -181,7 +182,7 @@ def norm_rotate(
         q_weight: ``(D,)``, or with an entry for each head, ``(H, D)`` or ``(H * D,)``. Any
             floating dtype. None leaves out the last factor, ``weight_offset`` included.
         k_weight: Likewise.
-        eps: At least 0.
+        eps: At least 0. None is torch's default: the epsilon of float32, or of float64 data.
         weight_offset: 1 gives Gemma's ``1 + w``.
         across_heads: Takes the mean over all of a token's heads, and not over each.
         positions: As for ``Rotary``.
@@ -207,7 +208,7 @@ def norm_rotate(
     norm = (q_weight, k_weight, *options)
     if (
         encoding is None
-        or private.is_untouched(encoding, encoding._forwards)
+        or (not encoding._parts and private.is_untouched(encoding, encoding._forwards))
         or encoding._is_fusable()
     ):
         if out is None:

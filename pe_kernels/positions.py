@@ -44,8 +44,8 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
         ``(total,)`` int64, on the device of ``cu_seqlens``.
 
     Raises:
-        ValueError: ``cu_seqlens`` breaks those rules. Its values are read only on the CPU and
-            outside tracing. Elsewhere, counting restarts at 0 and at each entry in range.
+        ValueError: ``cu_seqlens`` breaks those rules. On a GPU or in a traced graph, this is a
+            device-side assert.
 
     Example:
         >>> packed(torch.tensor([0, 3, 5]), 5)
@@ -57,13 +57,14 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
         raise ValueError(
             f"cu_seqlens must have shape (sequences + 1,), got {tuple(cu_seqlens.shape)}"
         )
-    edges = cu_seqlens.long()
+    edges = cu_seqlens.long().contiguous()
     if private.is_free_to_read(edges) and not symbols.in_jit_trace():
         _check_edges(edges, total)
-    # Sorting gives unchecked entries a defined result, and keeps the lookup in bounds.
-    starts = torch.cat((edges.new_zeros(1), edges)).sort().values
+    else:
+        edges = _asserted(edges, total)
     tokens = torch.arange(total, device=edges.device)
-    return tokens - starts[torch.searchsorted(starts, tokens, right=True) - 1]
+    # The clamp keeps the lookup in bounds, should it run before the assert.
+    return tokens - edges[(torch.searchsorted(edges, tokens, right=True) - 1).clamp(min=0)]
 
 
 @modules.fx_leaf
@@ -80,6 +81,16 @@ def grid(*sizes: int, device: torch.device | str | int | None = None) -> Tensor:
     checks.integer("the number of sizes", len(sizes), 1, MAX_AXES)
     axes = [torch.arange(checks.integer("sizes", size, 0), device=device) for size in sizes]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, -2)
+
+
+def _asserted(edges: Tensor, total: int) -> Tensor:
+    """``edges``, in a computation that fails on their device if they break the rules."""
+    is_valid = (edges[0] == 0) & (edges[1:] >= edges[:-1]).all() & (edges[-1] <= total)
+    message = "cu_seqlens must start at 0, never fall, and end at total or before"
+    if not symbols.in_jit_trace() and private.assert_on_device(is_valid, message):
+        return edges
+    # Where an assert would be dropped or is not supported, an index out of range stands for it.
+    return edges[None].index_select(0, (~is_valid).long()[None])[0]
 
 
 def _check_edges(edges: Tensor, total: int) -> None:

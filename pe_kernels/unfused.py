@@ -24,6 +24,15 @@ def given(
     return {name: value for name, value in found.items() if value is not None}
 
 
+def unencoded_id(encode_padding: bool, padding_idx: int | None, rows: int | None) -> int | None:
+    """The id of the tokens that get no position, in a lookup with this many ``rows``."""
+    if checks.flag("encode_padding", encode_padding) or padding_idx is None:
+        return None
+    if rows is None:
+        return checks.integer("the padding_idx of a lookup without num_embeddings", padding_idx, 0)
+    return checks.padding_index(padding_idx, rows)
+
+
 @fx.wrap
 def encode_rows(
     rows: Tensor, ids: Tensor, width: int | None, encoding: Encoding | None,

@@ -123,6 +123,11 @@ def test_score_mod_is_pointwise(bias):
     assert max(sizes) == 1
 
 
+def test_a_head_without_a_slope_gets_nan():
+    result = flex_attention(*torch.randn(3, 1, 3, 4, 16), pe.ALiBi(2).score_mod())
+    assert result.isnan().flatten(2).all(2).tolist() == [[False, False, True]]
+
+
 def test_score_mod_sees_later_changes_to_weight_and_offset():
     bias, offset, zero = trained(), torch.tensor(0), torch.tensor(0)
     score_mod = bias.score_mod(offset=offset)

@@ -33,7 +33,8 @@ SIGNATURES = {
     "Rotary.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, out=None",
     "Rotary.move": "self, x, *, offset=0, positions=None, seq_dim=None, out=None",
     "Rotary.cos_sin": "self, positions, *, dtype=torch.float32",
-    "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None, seq_dim=None",
+    "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None, seq_dim=None, "
+    "ignore=()",
     "Axial": "*encodings, axes=None, seq_dim=None",
     "Axial.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, scale=None, dropout=0.0, "
     "out=None",

@@ -174,8 +174,58 @@ def test_a_subclass_with_its_own_forward_is_called():
     q, k, weight = *torch.randn(2, 1, 2, 3, 8), torch.rand(8)
     expected = pe.norm_rotate(k, q, pe.Rotary(8, layout="half"), None, weight, seq_dim=2)
     assert_close(pe.norm_rotate(q, k, Swapped(8, layout="half"), weight, seq_dim=2), expected)
-    with pytest.warns(UserWarning, match="Halved, and will not run its own forward"):
-        pe.Axial(Halved(4), Halved(4))
+
+
+def test_an_axial_refuses_a_part_that_it_would_have_to_call():
+    for part in (Halved(4), hooked(pe.Sinusoidal(4))):
+        with pytest.raises(TypeError, match="encodings must have no hook and no forward"):
+            pe.Axial(part, part)
+    axial, x = pe.Axial(*[pe.Rotary(4, layout="half")] * 2), torch.randn(6, 8)
+    place = {"positions": pe.positions.grid(2, 3)}
+    calls = [
+        lambda: axial(x, **place),
+        lambda: pe.norm_rotate(x, None, axial, **place),
+        lambda: pe.embed(torch.arange(6), x, axial, **place),
+    ]
+    with axial.encodings[1].register_forward_hook(lambda *_: None):
+        for call in calls:
+            with pytest.raises(TypeError, match="hook or subclass the Axial"):
+                call()
+    assert all(call().shape == (6, 8) for call in calls)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+def test_a_hook_on_every_module_fires_for_the_lookup_and_the_encoding(kind):
+    rope, seen = pe.Axial(pe.Rotary(8, layout="half")), []
+    model, place = pe.Encoded(nn.Embedding(6, 8), rope), {"positions": torch.arange(5)[:, None]}
+    expected = model(IDS, **place)
+    register = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    with register(lambda module, *_: seen.append(module)):
+        assert_close(model(IDS, **place), expected)
+        pe.norm_rotate(expected, None, rope, **place)
+    assert [seen.count(each) for each in (model, model.lookup, rope)] == [1, 1, 2]
+    assert watching.ops(lambda: model(IDS, **place)) == ["pe_kernels.embed"]
+
+
+@pytest.mark.parametrize("how", ["plain", "hooked", "wrapped", "quantised"])
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_later_padding_idx_applies_on_every_path(how):
+    lookup = nn.Embedding(6, 8, padding_idx=0)
+    inner = {"hooked": hooked, "wrapped": nn.Sequential}.get(how, lambda x: x)(lookup)
+    model = pe.Encoded(inner, pe.Normalized(1), encode_padding=False)
+    for padding_idx, row in ((-1, 5), (None, 99)):
+        lookup.padding_idx, used = padding_idx, model
+        if how == "quantised":
+            config = {"lookup": torch.ao.quantization.float_qparams_weight_only_qconfig}
+            used = torch.ao.quantization.quantize_dynamic(model, config)
+        added = (used(IDS) - used.lookup(IDS))[..., 0]
+        assert_close(added, torch.arange(5.0) * (row != IDS))
+
+
+def test_a_weight_that_the_lookup_would_not_read_is_refused():
+    model = pe.Encoded(nn.Sequential(nn.Embedding(6, 8)), None)
+    with pytest.raises(AttributeError, match="needs a lookup that has one, got a Sequential"):
+        model.weight = nn.Parameter(torch.ones(6, 8))
 
 
 def test_a_subclass_without_one_stays_in_the_pass():

@@ -298,3 +298,11 @@ def test_past_2_to_the_31_elements(device, across_heads):
     x, y, x_grad = (each[:, -3:].transpose(1, 2) for each in (x, y, x_grad))
     law = Law(recipe, *oracle.counting(3, length - 3), heads=1, across_heads=across_heads)
     law.check(x, weight, y, x, x_grad, weight_grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_the_eps_of_a_default_rms_norm(dtype):
+    norm = torch.nn.RMSNorm(8, dtype=dtype)
+    q = torch.randn(3, 8, dtype=dtype) * (1e-8 if dtype == torch.float64 else 3e-4)
+    for run in (pe.norm_rotate, torch.compile(pe.norm_rotate, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(run(q, None, None, norm.weight, eps=norm.eps), norm(q))

@@ -61,9 +61,28 @@ def test_compiles_whole_for_any_length():
     assert len(graphs) <= 2
 
 
-def test_unchecked_entries_restart_the_count_where_they_are_in_range():
-    result = torch.vmap(lambda edges: packed(edges, 6))(torch.tensor([[4, 99, -3, 1]]))
-    assert result.tolist() == [[0, 0, 1, 2, 0, 1]]
+class Packing(torch.nn.Module):
+    def forward(self, edges):
+        return packed(edges, 5)
+
+
+TRACERS = {
+    "compile": lambda edges: torch.compile(Packing(), fullgraph=True),
+    "export": lambda edges: torch.export.export(Packing(), (edges,)).run_decompositions().module(),
+    "jit": lambda edges: torch.jit.trace(Packing(), edges),
+    "vmap": lambda edges: lambda edges: torch.vmap(Packing())(edges[None])[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_entries_that_cannot_be_read_are_asserted(tracer):
+    good = torch.tensor([0, 2, 4])
+    traced = TRACERS[tracer](good)
+    assert traced(good).tolist() == [0, 1, 0, 1, 0]
+    for bad in ([0, 3, 2], [1, 2, 4], [0, 2, 6], [-4, -5, -9]):
+        with pytest.raises((RuntimeError, IndexError), match=r"cu_seqlens must|out of (bou|ran)"):
+            traced(torch.tensor(bad))
 
 
 def test_packed_and_padded_input_match_separate_runs(device):

@@ -4,6 +4,7 @@ The expected value is the same tool on a plain ``nn.Embedding``, then the float6
 """
 
 import copy
+import inspect
 import warnings
 
 import pytest
@@ -159,12 +160,10 @@ def test_embedding_is_right_or_points_to_encoded(tool, name):
     model = Model(pe.Embedding.from_pretrained(weight.clone(), encoding, freeze=False, scale=3.0))
     rebuilds = tool in ("dora", "trainable_tokens", "fake_quantised")
     if rebuilds or (tool == "lora" and recipe.kind == "rotary"):
-        with pytest.warns(UserWarning, match=r"pe\.Encoded"):
+        with pytest.raises(TypeError, match=r"pe\.Encoded"):
             TOOLS[tool](model, "embedding")(IDS, **(place if "ora" in tool else {}))
     else:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*Encoded")
-            assert_like(TOOLS[tool](model, "embedding")(IDS, **place), expected)
+        assert_like(TOOLS[tool](model, "embedding")(IDS, **place), expected)
 
 
 @pytest.mark.parametrize("encoding", [pe.Sinusoidal(32), pe.Rotary(32, layout="half")])
@@ -174,11 +173,38 @@ def test_lora_compiles(encoding):
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(IDS), model(IDS))
 
 
-def test_a_tool_that_only_ever_runs_compiled_is_loud_too():
-    model = trainable_tokens(Model(pe.Embedding(30, 32, pe.Sinusoidal(32))), "embedding")
-    torch.compiler.reset()
-    with pytest.warns(UserWarning, match=r"pe\.Encoded"):
-        torch.compile(model, fullgraph=True, backend="aot_eager")(IDS)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_lora_on_an_embedding_is_right_or_refused_as_it_is_eagerly(fullgraph):
+    def compiled(encoding, **options):
+        model = lora(Model(pe.Embedding(30, 32, encoding, scale=3.0)), "embedding", **options)
+        torch.compiler.reset()
+        return torch.compile(model, fullgraph=fullgraph, backend="eager")(IDS), model
+
+    y, model = compiled(pe.Sinusoidal(32))
+    assert_like(y, model.merge_and_unload()(IDS))
+    for encoding, use_dora in ((pe.Sinusoidal(32), True), (pe.Rotary(32, layout="half"), False)):
+        with pytest.raises(Exception if fullgraph else TypeError, match=r"pe\.Encoded"):
+            compiled(encoding, use_dora=use_dora)
+
+
+def test_lora_is_refused_only_while_an_embedding_drops_out():
+    model = lora(Model(pe.Embedding(30, 32, pe.Sinusoidal(32), dropout=0.5)), "embedding")
+    with pytest.raises(TypeError, match=r"pe\.Encoded"):
+        model.train()(IDS)
+    assert_like(model.eval()(IDS), model.merge_and_unload()(IDS))
+
+
+@pytest.mark.parametrize("name", ["TinyLoraConfig", "HiraConfig", "OFTConfig"])
+def test_other_adapters_are_refused_as_they_wrap_an_embedding(name):
+    config = getattr(peft, name)(target_modules=["embedding"])
+    with pytest.raises(TypeError, match=r"peft\.tuners.*pe\.Encoded"):
+        peft.get_peft_model(Model(pe.Embedding(64, 32, None, scale=2.0)), config)
+
+
+def test_an_embedding_that_only_looks_up_takes_any_tool():
+    weight = torch.randn(30, 32)
+    ours, theirs = pe.Embedding.from_pretrained(weight, None), nn.Embedding.from_pretrained(weight)
+    assert_close(*(trainable_tokens(Model(each), "embedding")(IDS) for each in (ours, theirs)))
 
 
 def test_lora_leaves_padding_without_a_position():
@@ -189,14 +215,16 @@ def test_lora_leaves_padding_without_a_position():
     assert_close(model.merge_and_unload()(IDS), y)
 
 
-def test_ordinary_use_of_an_embedding_does_not_warn():
+def test_ordinary_use_of_an_embedding_is_not_refused():
     embedding = pe.Embedding(30, 32, pe.Sinusoidal(32))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert "Sinusoidal" in repr(copy.deepcopy(embedding))
-        assert pe.Embedding(30, 32, None).max_norm is None
-    with pytest.raises(AttributeError, match=r"max_norm must be None, got 1\.0"):
-        embedding.max_norm = 1.0
+    embedding.max_norm = 1.0
+    assert "max_norm=1.0" in repr(copy.deepcopy(embedding))
+    assert dict(inspect.getmembers(embedding))["norm_type"] == 2
+    assert not hasattr(embedding, "base_layer")
+    saving = peft.LoraConfig(target_modules=["head"], modules_to_save=["embedding"])
+    model = Model(embedding)
+    model.head = nn.Linear(2, 2)
+    assert_close(peft.get_peft_model(model, saving)(IDS), embedding(IDS))
 
 
 def around(kind, learned):

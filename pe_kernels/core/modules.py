@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -10,34 +9,51 @@ from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
+from pe_kernels.core import checks
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def read_only(name: str, read: Callable[[Any], object]) -> Any:
-    """A property that gives back an argument of the constructor."""
-
-    def refuse(module: nn.Module, value: object) -> NoReturn:
-        raise AttributeError(
-            f"{name} cannot be changed, got {value!r:.80}; build a new {type(module).__name__}"
-        )
-
-    return property(read, refuse)
+class Property(property):
+    """One whose setter sees every value. Torch would register a parameter or a module past it."""
 
 
 class Module(nn.Module):
     """The base of our modules."""
 
-    _pe_unused: tuple[str, ...] = ()  # settings of a torch base class that our forward lacks
-
     def __setattr__(self, name: str, value: Any) -> None:
-        cls = type(self)
-        is_ours = cls.__module__.startswith("pe_kernels.")
-        if is_ours and name in cls._pe_unused and value is not None and value is not False:
-            warnings.warn(f"{name} has no effect on a {cls.__name__}, got {value!r}", stacklevel=2)
-        super().__setattr__(name, value)
+        if isinstance(getattr(type(self), name, None), Property):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, self._checked(name, value))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """The value to store in a plain attribute. It raises for one that would not apply."""
+        return value
+
+    def _traced_dropout(self, dropout: Any, *inputs: object) -> Any:
+        """``dropout`` in training mode, and else 0. An FX graph decides that each time it runs."""
+        for each in inputs:
+            if isinstance(each, fx.Proxy):
+                tracer: Any = each.tracer
+                path = f"{tracer.path_of_module(self)}._pe_mode".lstrip(".")
+                return dropout_in_mode(dropout, tracer.create_proxy("get_attr", path, (), {}), each)
+        return dropout_in_mode(dropout, self, None)
+
+    @property
+    def _pe_mode(self) -> nn.Module:
+        """A traced graph takes this as a child, which then follows its ``train`` and ``eval``."""
+        return nn.Module().train(self.training)
 
     def __prepare_scriptable__(self) -> NoReturn:
         _refuse_script()
+
+
+@fx.wrap
+def dropout_in_mode(dropout: float, mode: nn.Module, x: object) -> float:
+    """``x`` keeps the call in a graph that is unpickled, which traces it again."""
+    dropout = checks.probability("dropout", dropout)
+    return dropout if mode.training else 0.0
 
 
 def not_scriptable(function: Function) -> Function:
@@ -64,13 +80,13 @@ def _refuse_script() -> NoReturn:
     )
 
 
-def is_running(module: nn.Module) -> bool:
-    """Whether this thread is inside its ``forward``. Dynamo shows no frames, so there it is not."""
+def is_running(module: nn.Module, method: str) -> bool:
+    """Whether this thread is inside its ``method``. Dynamo shows no frames, so there it is not."""
     frame = None if is_dynamo_compiling() else inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        is_forward = code.co_name == "forward" and code.co_argcount > 0
-        if is_forward and frame.f_locals.get(code.co_varnames[0]) is module:
+        is_method = code.co_name == method and code.co_argcount > 0
+        if is_method and frame.f_locals.get(code.co_varnames[0]) is module:
             return True
         frame = frame.f_back
     return False

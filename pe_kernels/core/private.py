@@ -35,9 +35,15 @@ def _question(path: str) -> Callable[[], bool]:
 
 has_dispatch_mode = _question("_C._len_torch_dispatch_stack")
 has_transform = _question("_C._are_functorch_transforms_active")
-has_global_hooks = _question("nn.modules.module._has_any_global_hook")
 _compile_context = _find("_guards.CompileContext.try_get")
 _function_modes = _find("overrides._get_current_function_mode_stack")
+_assert_async = _find("_assert_async")
+
+# Hooks on every module. If one of these dicts is gone, there may be some.
+_GLOBAL_HOOKS = tuple(
+    {0: None} if (hooks := _find(f"nn.modules.module._global_{kind}_hooks")) is None else hooks
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
 
 # Negative outside forward-mode AD.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
@@ -80,8 +86,27 @@ def constant(function: Function) -> Function:
     return function
 
 
-def is_untouched(module: torch.nn.Module, forwards: tuple[Callable[..., object], ...]) -> bool:
-    """Whether calling it would run one of ``forwards``, and nothing else."""
+def assert_on_device(condition: Tensor, message: str) -> bool:
+    """Fails where the tensor is, with no wait for it. False if torch cannot do that here."""
+    if _assert_async is None or may_be_transformed(condition):
+        return False
+    _assert_async(condition, message)
+    return True
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def is_untouched(
+    module: torch.nn.Module, forwards: tuple[Callable[..., object], ...], alone: bool = False
+) -> bool:
+    """Whether calling it would run one of ``forwards``, and nothing else.
+
+    ``alone`` leaves out the hooks that are on every module.
+    """
+    if not alone and any(_GLOBAL_HOOKS):
+        return False
     try:
         if (
             type(module).forward not in forwards
@@ -99,17 +124,14 @@ def is_untouched(module: torch.nn.Module, forwards: tuple[Callable[..., object],
     return getattr(module.forward, "__func__", None) in forwards
 
 
-JIT_MODULE = "torch._jit_internal"
-
-
 def is_functional(x: Tensor) -> bool:
     """Whether it is in a graph that is being freed of mutation."""
     return type(x).__name__ == "FunctionalTensor"
 
 
-def functional_base(x: Tensor) -> Tensor | None:
-    """What ``x`` is a view of, if it is one in such a graph."""
-    return getattr(x, "_base", None) if is_functional(x) else None
+def view_base(x: Tensor) -> Tensor | None:
+    """What ``x`` is a view of, if it is one."""
+    return getattr(x, "_base", None)
 
 
 def is_for_a_compiler() -> bool:

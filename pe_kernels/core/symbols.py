@@ -5,6 +5,7 @@ bring sympy with them.
 """
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,11 @@ from torch.compiler import is_dynamo_compiling
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 in_jit_trace: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def in_onnx() -> bool:
+    """Asks without importing the exporter."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """Several encodings side by side, each reading one axis."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks, modules, private, symbols
+from pe_kernels.core import checks, private, settings, symbols
 from pe_kernels.core.spec import MAX_BLOCKS, Spec, changed_fields, field, parse
 from pe_kernels.encodings import functional
 from pe_kernels.encodings.base import Rotating
@@ -24,7 +23,8 @@ class Axial(Rotating):
 
     Args:
         encodings: All ``Sinusoidal``, or all ``Rotary`` without ``start`` or ``axes``, and none
-            with a ``seq_dim``. Each pairs channels within its own block.
+            with a ``seq_dim``, a hook or a ``forward`` of its own. Each pairs channels within its
+            own block.
         axes: The axis that each encoding reads. By default the k-th reads axis k.
         seq_dim: The sequence dim, for calls that give none.
 
@@ -33,8 +33,8 @@ class Axial(Rotating):
         tensor([0.0000, 1.0000, 0.8415, 0.5403])
     """
 
-    encodings = modules.read_only("encodings", lambda axial: _parts(parse(axial._spec)))
-    axes = modules.read_only("axes", lambda axial: _axes(axial._spec))
+    encodings = settings.read_only("encodings", lambda axial: axial._parts)
+    axes = settings.read_only("axes", lambda axial: _axes(axial._spec))
 
     def __init__(
         self,
@@ -62,12 +62,8 @@ class Axial(Rotating):
                 raise ValueError(
                     f"encodings must have no seq_dim of their own, got {each}; give it to the Axial"
                 )
-            if not each._is_fusable():
-                warnings.warn(
-                    f"Axial takes only the frequencies and layout of a {type(each).__name__}, "
-                    "and will not run its own forward or its hooks",
-                    stacklevel=2,
-                )
+        self._parts = encodings  # no children, since they are never called
+        self._check_parts()
         self._spec = _joined(tuple(each._spec for each in encodings), symbols.constant(tuple(axes)))
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
@@ -84,6 +80,7 @@ class Axial(Rotating):
         out: Tensor | tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """As ``Sinusoidal.forward``, or as ``Rotary.forward``, with the arguments of that one."""
+        self._check_parts()
         if self._rotates:
             if scale is not None:
                 raise TypeError(f"scale is for an Axial of Sinusoidal, got {scale} for Rotary")
@@ -121,7 +118,7 @@ def _axes(text: str) -> tuple[int, ...]:
     return tuple(max(block.axes or (), default=0) for block in parse(text).blocks)
 
 
-def _parts(spec: Spec) -> tuple[Sinusoidal | Rotary, ...]:
+def parts_of(spec: Spec) -> tuple[Sinusoidal | Rotary, ...]:
     """New modules, equal to those that were given."""
     kind = Rotary if spec.kind == "rotary" else Sinusoidal
     blocks = (dataclasses.replace(block, axes=None) for block in spec.blocks)

@@ -1,13 +1,12 @@
 """What the encodings share."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from pe_kernels.core import modules, private
+from pe_kernels.core import modules, private, settings
 from pe_kernels.core.spec import changed_fields, field, parse
 from pe_kernels.encodings import checkpoints, functional
 from pe_kernels.ops.add import op as add_op
@@ -15,7 +14,7 @@ from pe_kernels.ops.add import op as add_op
 
 def argument(name: str) -> Any:
     """A property for one that the spec holds as it was given."""
-    return modules.read_only(name, lambda encoding: field(encoding._spec, name))
+    return settings.read_only(name, lambda encoding: field(encoding._spec, name))
 
 
 def frequency_argument(name: str) -> Any:
@@ -24,7 +23,11 @@ def frequency_argument(name: str) -> Any:
     def read(encoding: Encoding) -> object:
         return field(encoding._spec, name) if field(encoding._spec, "frequencies") is None else None
 
-    return modules.read_only(name, read)
+    return settings.read_only(name, read)
+
+
+def _is_zero(dropout: object) -> bool:
+    return not isinstance(dropout, fx.Proxy) and dropout == 0
 
 
 class Encoding(modules.Module):
@@ -34,15 +37,30 @@ class Encoding(modules.Module):
     _rotates = False
     _pe_seq_dim: int | None = None  # for older pickles
     _forwards: tuple[Callable[..., object], ...] = ()  # those that do what the spec says
+    _parts: tuple["Encoding", ...] = ()  # of an Axial
 
-    seq_dim = modules.read_only("seq_dim", lambda encoding: encoding._pe_seq_dim)
+    seq_dim = settings.read_only("seq_dim", lambda encoding: encoding._pe_seq_dim)
 
     def _is_fusable(self) -> bool:
         """Whether the spec stands for calling it: a subclass or a hook may do more.
 
         One whose own ``forward`` hands it to us is being called already.
         """
-        return private.is_untouched(self, self._forwards) or modules.is_running(self)
+        self._check_parts()
+        return private.is_untouched(self, self._forwards) or modules.is_running(self, "forward")
+
+    def _adds_only_its_own(self) -> bool:
+        """Whether its result is its input plus what the spec says."""
+        return not self._rotates and private.is_untouched(self, self._forwards, alone=True)
+
+    def _check_parts(self) -> None:
+        for each in self._parts:
+            if not private.is_untouched(each, each._forwards, alone=True):
+                raise TypeError(
+                    "encodings must have no hook and no forward of their own, got a "
+                    f"{type(each).__name__} that has. An Axial reads only their numbers, so hook "
+                    "or subclass the Axial"
+                )
 
     def _learned_rows(self) -> Tensor | None:
         return None
@@ -53,10 +71,10 @@ class Encoding(modules.Module):
     ) -> Tensor:  # fmt: skip
         if self._pe_seq_dim is not None:
             seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        rows = self._learned_rows()
-        return add_op.add(
-            x, self._spec, rows, positions, offset, seq_dim, scale, dropout, self.training
-        )
+        rows, training = self._learned_rows(), self.training
+        if (isinstance(x, fx.Proxy) or isinstance(rows, fx.Proxy)) and not _is_zero(dropout):
+            dropout, training = self._traced_dropout(dropout, x, rows), True
+        return add_op.add(x, self._spec, rows, positions, offset, seq_dim, scale, dropout, training)
 
     def _described_seq_dim(self) -> str:
         return "" if self._pe_seq_dim is None else f", seq_dim={self._pe_seq_dim}"
@@ -81,11 +99,14 @@ class Fixed(Encoding):
         for name in checkpoints.KEYS:
             if (key := prefix + name) not in unexpected_keys:
                 continue
+            if getattr(state_dict[key], "is_meta", False):  # it has no values to differ
+                continue
+            unexpected_keys.remove(key)
             if reason := checkpoints.mismatch(name, state_dict[key], self._spec):
-                message = f"{key} in the checkpoint is not this {type(self).__name__}: {reason}"
-                warnings.warn(message, stacklevel=2)
-            else:
-                unexpected_keys.remove(key)
+                error_msgs.append(  # which fails a load that is not strict too, as a shape does
+                    f"{key} in the checkpoint is not this {type(self).__name__}: {reason}. If the "
+                    "change is meant, delete the key."
+                )
 
 
 class Additive(Encoding):
@@ -118,18 +139,16 @@ class Additive(Encoding):
     _forwards = (forward,)
 
 
+def _frequencies(encoding: Encoding) -> Tensor:
+    """Radians per position, one per pair, as a new float64 tensor on the CPU."""
+    return torch.tensor(field(encoding._spec, "inv_freq"), dtype=torch.float64, device="cpu")
+
+
 class Periodic(Fixed):
     """An encoding made of sines and cosines."""
 
-    @property
-    def dim(self) -> int:
-        """The number of channels that it covers."""
-        return field(self._spec, "dim")  # type: ignore[no-any-return]
-
-    @property
-    def frequencies(self) -> Tensor:
-        """Radians per position, one per pair, as a new float64 tensor on the CPU."""
-        return torch.tensor(field(self._spec, "inv_freq"), dtype=torch.float64, device="cpu")
+    dim: int = argument("dim")  # the number of channels that it covers
+    frequencies: Tensor = settings.read_only("frequencies", _frequencies)
 
     def extra_repr(self) -> str:
         spec = parse(self._spec)
@@ -149,6 +168,15 @@ class Periodic(Fixed):
 
 class Rotating(Periodic):
     """What ``Rotary`` and an ``Axial`` of them offer a decoder."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        out = kwargs.get("out")
+        if out is None or (isinstance(out, Tensor) and result is out):
+            return result
+        if private.is_untouched(self, self._forwards):
+            return result
+        return functional.copy_to_out(result, out)  # a hook may have made a new tensor
 
     def move(
         self,

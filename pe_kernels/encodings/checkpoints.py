@@ -18,8 +18,8 @@ def mismatch(key: str, stored: object, text: str) -> str | None:
     """Why an entry under one of ``KEYS`` is not the encoding's own, or None if it is."""
     if not isinstance(stored, Tensor) or not stored.is_floating_point():
         return "it is no floating-point tensor"
-    if stored.is_meta or modules.is_dtensor(stored):
-        return "its values cannot be read"
+    if modules.is_dtensor(stored):
+        return "it is a DTensor, whose values are not all here"
     values = stored.detach().cpu()
     with torch.device("cpu"):
         return _of_table(values, text) if key == "pe" else _of_frequencies(values, text)

@@ -1,5 +1,8 @@
 """What the methods of encodings compute from a spec. FX records each function as one node."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
@@ -28,6 +31,30 @@ def move(
     moved = rope_out_op.rope_out(x, None, without_gain(spec), positions, offset, seq_dim, out)
     assert isinstance(moved, Tensor)
     return moved
+
+
+@fx.wrap
+@fx.has_side_effect
+def copy_to_out(result: Any, out: Tensor | Sequence[Tensor] | None) -> Any:
+    """Leaves in ``out`` what a hook, or the ``forward`` of a subclass, returned in its place."""
+    if out is None:  # FX knows that only when the graph runs
+        return result
+    outs, results = ([out], [result]) if isinstance(out, Tensor) else (list(out), result)
+    shapes = [each.shape for each in outs]
+    found = (
+        [getattr(y, "shape", None) for y in results] if isinstance(results, (tuple, list)) else None
+    )
+    if found != shapes:
+        raise ValueError(
+            f"a hook or a subclass must return tensors that fit out, {shapes}, got "
+            f"{found or type(result).__name__}"
+        )
+    # All are read before any is written, since a result may be a view of the other output.
+    for each, y in [
+        (each, y.clone()) for each, y in zip(outs, results, strict=True) if y is not each
+    ]:
+        each.copy_(y)
+    return out if isinstance(out, Tensor) else tuple(outs)
 
 
 def _zero_positions(x: Tensor, seq_dim: int | None, axes: int | None) -> Tensor:

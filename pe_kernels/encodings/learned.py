@@ -1,12 +1,17 @@
 """A trained row for each position."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pe_kernels.core import checks, modules
+from pe_kernels.core import checks, modules, settings
 from pe_kernels.core.spec import LEARNED, MAX_WIDTH
 from pe_kernels.encodings.base import Additive
+
+# Options of an nn.Embedding that go by the ids of a call, and its kernel has none.
+_UNSUPPORTED = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
 
 class Learned(Additive, nn.Embedding):
@@ -22,7 +27,9 @@ class Learned(Additive, nn.Embedding):
     """
 
     _spec = LEARNED
-    _pe_unused = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
+
+    num_positions = settings.read_only("num_positions", lambda self: self.num_embeddings)
+    dim = settings.read_only("dim", lambda self: self.embedding_dim)
 
     def __init__(
         self,
@@ -52,8 +59,21 @@ class Learned(Additive, nn.Embedding):
     def extra_repr(self) -> str:
         return super().extra_repr() + self._described_seq_dim()
 
+    def _checked(self, name: str, value: Any) -> Any:
+        settings.check_describes_weight(self, name, value, settings.EMBEDDING_SIZES)
+        if name in _UNSUPPORTED and value is not _UNSUPPORTED[name]:
+            raise AttributeError(
+                f"{name} must be {_UNSUPPORTED[name]} on a Learned, got {value!r:.80}; look the "
+                "positions up in an nn.Embedding instead"
+            )
+        if name == "padding_idx" and value is not None:
+            return checks.padding_index(value, self.num_embeddings)
+        return value
+
     def _learned_rows(self) -> Tensor:
         weight = self.weight
         if type(weight) is not nn.Parameter and modules.is_quantised(weight):
-            return functional.embedding(torch.arange(len(weight), device=weight.device), weight)
+            weight = functional.embedding(torch.arange(len(weight), device=weight.device), weight)
+        if (at := self.padding_idx) is not None:  # whose row gets no gradient
+            return torch.cat((weight[:at], weight[at : at + 1].detach(), weight[at + 1 :]))
         return weight

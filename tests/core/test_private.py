@@ -32,4 +32,4 @@ def test_no_other_file_uses_one():
     )
     package = Path(private.__file__).parents[1]
     users = [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())]
-    assert users == ["private.py"]
+    assert sorted(users) == ["private.py", "private_compile.py"]

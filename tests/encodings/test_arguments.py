@@ -25,11 +25,9 @@ GIVEN = {
 
 
 @pytest.mark.parametrize("kind", GIVEN)
-def test_arguments_read_back_and_cannot_be_assigned(kind):
+def test_arguments_read_back(kind):
     encoding = pickle.loads(pickle.dumps(kind(**GIVEN[kind])))
     for name, value in GIVEN[kind].items():
-        with pytest.raises(AttributeError, match=name):
-            setattr(encoding, name, 3)
         assert getattr(encoding, name) == value
 
 
@@ -53,16 +51,6 @@ def test_an_axial_reads_back():
     assert list(map(repr, axial.encodings)) == list(map(repr, parts))
     with pytest.raises(AttributeError, match="axes cannot be changed"):
         axial.axes = (0, 1)
-
-
-def test_a_subclass_cannot_store_its_own_under_those_names():
-    class Own(pe.Rotary):
-        pass
-
-    with pytest.raises(AttributeError, match="base cannot be changed, got 5; build a new Own"):
-        Own(8, layout="half").base = 5
-    with pytest.raises(KeyError, match="'gain' already exists"):
-        Own(8, layout="half").gain = nn.Parameter(torch.ones(()))
 
 
 def test_embed_scale_is_the_scale():
@@ -143,30 +131,3 @@ def test_with_start_q_and_k_may_differ_in_width(device, normed):
     wanted = torch.autograd.grad(expected, exact, grads)
     options = {"check_dtype": False, "check_device": False, "rtol": 1e-5, "atol": 1e-5}
     assert_close([*outputs, *found], [*expected, *wanted], **options)
-
-
-@pytest.mark.parametrize("name", ["dropout", "_dropout", "seq_dim", "_seq_dim"])
-@pytest.mark.parametrize("value", [0.5, torch.nn.Dropout(0.5)], ids=["number", "module"])
-def test_a_subclass_of_embedding_keeps_its_own_options(name, value):
-    class Own(pe.Embedding):
-        def __init__(self, *arguments, dropout=value, **options):
-            super().__init__(*arguments, **options)
-            setattr(self, name, dropout)
-
-    weight, ids = torch.randn(5, 8), torch.tensor([[1, 4, 2]])
-    embedding = Own.from_pretrained(weight, None)
-    assert getattr(embedding, name) is value and torch.equal(embedding(ids), weight[ids])
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "value"),
-    [
-        (pe.Learned(4, 8), "sparse", True),
-        (pe.Learned(4, 8), "padding_idx", 0),
-        (pe.Learned(4, 8), "max_norm", 1.0),
-        (pe.Embedding(4, 8, None), "scale_grad_by_freq", True),
-    ],
-)
-def test_an_inherited_setting_that_has_no_effect_warns(module, name, value):
-    with pytest.warns(UserWarning, match=f"{name} has no effect"):
-        setattr(module, name, value)

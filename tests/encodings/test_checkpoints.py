@@ -84,7 +84,6 @@ SINUSOID, ROPE, TABLE = pe.Sinusoidal(16), pe.Rotary(16, layout="half"), usual_t
         (SINUSOID, "pe", TABLE.index_fill(0, torch.tensor(49), math.nan), "at position 49,"),
         (SINUSOID, "pe", usual_table(50, 8), r"shape \(50, 8\), and not \(L, 16\)"),
         (SINUSOID, "pe", TABLE.view(2, 25, 16), r"shape \(2, 25, 16\)"),
-        (SINUSOID, "pe", TABLE.to("meta"), "cannot be read"),
         (SINUSOID, "pe", TABLE.long(), "no floating-point tensor"),
         (ROPE, "pe", TABLE, "only an encoding that is added"),
         (ROPE, "inv_freq", usual_frequencies(16, 10001.0), "its frequency 1 is"),
@@ -93,11 +92,15 @@ SINUSOID, ROPE, TABLE = pe.Sinusoidal(16), pe.Rotary(16, layout="half"), usual_t
         (pe.Normalized(4), "freqs", usual_frequencies(8), "has 0 frequencies"),
     ],
 )
-def test_a_mismatch_stays_unexpected_and_says_why(encoding, key, stored, reason):
-    with pytest.warns(UserWarning, match=rf"position\.{key} .*{reason}"):
-        assert load(encoding, key, stored, strict=False).unexpected_keys == [f"position.{key}"]
-    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="Unexpected key"):
-        load(encoding, key, stored)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_mismatch_fails_any_load_and_says_why(encoding, key, stored, reason, strict):
+    with pytest.raises(RuntimeError, match=rf"position\.{key} .*{reason}"):
+        load(encoding, key, stored, strict=strict)
+
+
+def test_an_entry_without_values_stays_unexpected(quietly):
+    result = load(ROPE, "inv_freq", torch.empty(8, device="meta"), strict=False)
+    assert result.unexpected_keys == ["position.inv_freq"]
 
 
 def test_a_subclass_keeps_a_buffer_of_that_name(quietly):

@@ -230,6 +230,62 @@ def test_inductor(how):
     check_masks(torch.compile(run, fullgraph=True, dynamic=how == "dynamic"), module)
 
 
+@pytest.mark.parametrize(
+    ("how", "setting"),
+    [
+        ("static", {"activation_memory_budget": 0.0}),
+        ("dynamic", {"activation_memory_budget": 0.0}),
+        ("checkpointed", {"activation_memory_budget": 0.01}),
+        ("exported", {"activation_memory_budget": 0.0}),
+        ("static", {"aggressive_recomputation": True}),
+    ],
+    ids=str,
+)
+def test_a_compiler_that_saves_memory_draws_no_new_seed(how, setting):
+    torch.compiler.reset()
+    run = module = Twice()
+    if how == "exported":
+        run = module = torch.export.export(module, (torch.arange(6),)).module()
+    elif how == "checkpointed":
+        run = lambda ids: checkpoint(module, ids, use_reentrant=False)  # noqa: E731
+    with torch._functorch.config.patch(setting):
+        check_masks(torch.compile(run, fullgraph=True, dynamic=how == "dynamic"), module)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, inner, **options):
+        super().__init__()
+        self.inner, self.options = inner, options
+
+    def forward(self, x):
+        return self.inner(x, **self.options)
+
+
+IDS, ROWS = torch.arange(6), torch.ones(6, 64)
+DROPPING = {
+    "Embedding": lambda: (pe.Embedding(6, 64, None, dropout=0.5), IDS),
+    "child": lambda: (Calling(pe.Embedding(6, 64, None, dropout=0.5)), IDS),
+    "Encoded": lambda: (Calling(pe.Encoded(torch.nn.Embedding(6, 64), None, dropout=0.5)), IDS),
+    "wrapped": lambda: (
+        pe.Encoded(torch.nn.Sequential(torch.nn.Embedding(6, 64)), None, dropout=0.5),
+        IDS,
+    ),
+    "Learned": lambda: (Calling(pe.Learned(6, 64), dropout=0.5), ROWS),
+    "Normalized": lambda: (Calling(pe.Normalized(6), dropout=0.5), ROWS),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", DROPPING)
+def test_an_fx_graph_follows_its_own_mode(name, training):
+    module, x = DROPPING[name]()
+    traced = torch.fx.symbolic_trace(module.train(training))
+    assert traced(x).all() != training
+    for graph in (traced, copy.deepcopy(traced), pickle.loads(pickle.dumps(traced))):
+        assert not graph.train()(x).all()
+        assert torch.equal(graph.eval()(x), module.eval()(x))
+
+
 @pytest.mark.parametrize("how", ["strict", "non-strict", "reference"])
 def test_export(how):
     module, file = Twice(), io.BytesIO()

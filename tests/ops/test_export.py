@@ -203,6 +203,13 @@ def test_onnx_of_a_program_that_holds_our_ops():
     assert_close(through_onnx(program, (), None)(*inputs), model.plain(*inputs))
 
 
+def test_onnx_refuses_a_negative_id():
+    run = through_onnx(pe.Embedding(5, 8, None).eval(), (torch.tensor([1, 2]),), None)
+    assert run(torch.tensor([0, 4]))[0].shape == (2, 8)
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(torch.tensor([0, -1]))
+
+
 def test_onnx_of_a_decoding_step():
     model, shapes = Attention(), ({0: BATCH, 1: LENGTH}, {0: BATCH})
     run = through_onnx(model.eval(), (torch.randn(2, 5, 3, WIDTH), torch.tensor([0, 1])), shapes)

@@ -329,21 +329,71 @@ class IntoViews(Step):
 
 
 @pytest.mark.parametrize("first", [0, 1], ids=["traced at 0", "traced at an offset"])
-@pytest.mark.parametrize("form", ["compile", "dynamic", "inference", "functional"])
+@pytest.mark.parametrize(
+    "form",
+    ["compile", "dynamic", "inference", "aot_eager", "functional", "functional in inference"],
+)
 def test_views_of_inputs_that_start_inside_their_storage(form, first):
     step, traced = IntoViews(normed if first else ROPE), None
-    for n, length in [(first, 3), (2, 3), (1, 4), (0, 4)][: 2 if form == "functional" else 4]:
-        with torch.inference_mode(form == "inference"):
+    for n, length in [(first, 3), (2, 3), (1, 4), (0, 4)][: 2 if "functional" in form else 4]:
+        with torch.inference_mode("inference" in form):
             memory = [torch.randn(3, 2, length, 3, 2, 16), torch.randn(2, 20, 2, 16)]
             expected = [x.clone() for x in memory]
             given, twins = ((x[n], cache[:, 4 * n : 4 * n + 9]) for x, cache in (memory, expected))
-            if traced is None and form == "functional":
+            if traced is None and "functional" in form:
                 traced = torch.export.export(step, given).run_decompositions().module()
             elif traced is None:
-                traced = torch.compile(step, fullgraph=True, dynamic=form == "dynamic" or None)
+                options = {"backend": form} if form == "aot_eager" else {}
+                dynamic = form == "dynamic" or None
+                traced = torch.compile(step, fullgraph=True, dynamic=dynamic, **options)
             traced(*given)
             step(*twins)
         assert all(map(torch.equal, memory, expected))
+
+
+def in_place(q, k, v):
+    ROPE(q, k, out=(q, k))
+    return v + 1
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"backend": "aot_eager"}], ids=str)
+def test_slices_of_one_buffer_as_separate_inputs(options):
+    torch.compiler.reset()
+    compiled, buffer = (
+        torch.compile(in_place, fullgraph=True, **options),
+        torch.randn(2, 2, 3, 6, 16),
+    )
+    expected = buffer.clone()
+    for layer in (0, 1, 0):
+        given, twins = (x[layer].chunk(3, 2) for x in (buffer, expected))
+        assert torch.equal(compiled(*given), in_place(*twins)) and torch.equal(buffer, expected)
+
+
+def test_inputs_that_lie_apart_in_one_buffer_compile_once():
+    torch.compiler.reset()
+    compiled, buffer = torch.compile(in_place, fullgraph=True), torch.randn(3, 3, 2, 3, 2, 16)
+    expected = buffer.clone()
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        for given, twins in zip(buffer, expected, strict=True):
+            assert torch.equal(compiled(*given), in_place(*twins))
+    assert torch.equal(buffer, expected)
+
+
+@both
+@pytest.mark.parametrize("pair", [False, True])
+def test_out_holds_what_a_hook_returns(turn, pair):
+    rope, inputs = pe.Rotary(16, layout="half", seq_dim=1), [*torch.randn(1 + pair, 2, 3, 4, 16)]
+    call = rope if turn is ROPE else lambda q, k=None, **rest: pe.norm_rotate(q, k, rope, **rest)
+    plain = call(*inputs)
+    rope.register_forward_hook(lambda module, args, y: y[::-1] if pair else 2 * y)
+    expected = plain[::-1] if pair else 2 * plain
+    for run in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        out = tuple(map(torch.zeros_like, inputs)) if pair else torch.zeros_like(plain)
+        result = run(*inputs, out=out)
+        torch.testing.assert_close((out, result), (expected, expected), rtol=0, atol=0)
+    rope.register_forward_hook(lambda module, args, y: y[0])
+    with pytest.raises(ValueError, match="must return tensors that fit out"):
+        call(*inputs, out=out)
 
 
 class Shift(torch.nn.Module):

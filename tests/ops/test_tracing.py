@@ -252,7 +252,6 @@ def whole(m, x, ids):
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.filterwarnings("error:a tool is using")
 def test_jit_trace(backend):
     model, given = Calling(whole), inputs(7)
     with pe.use_backend(backend):

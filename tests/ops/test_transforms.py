@@ -277,3 +277,9 @@ def test_sparse_adam(recipe, device):
 
     agree(train, *lookups(recipe, sparse=True))
     assert all(not table.grad.is_sparse for table in recipe.encoding.parameters())
+
+
+@pytest.mark.parametrize("ids", [[[5], [0]], [[0], [-1]]])
+def test_an_id_out_of_range_reads_no_other_samples_rows(ids):
+    with pytest.raises(IndexError, match=r"ids must be in \[0, 5\)"):
+        torch.vmap(pe.embed, (0, 0, None))(torch.tensor(ids), torch.randn(2, 5, 4), None)

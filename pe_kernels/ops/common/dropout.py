@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks
+from pe_kernels.core import checks, private_compile
 from pe_kernels.core.symbols import holds
 
 _WORD = 0xFFFFFFFF
@@ -41,6 +41,7 @@ class Dropout(NamedTuple):
             if self.dropout or self.token_numbers is not None:
                 raise ValueError("seed must be given with dropout or token_numbers, got None")
             return
+        private_compile.keep_seeds()
         checks.operand("seed", self.seed, (torch.int64,), device)
         if self.seed.dim() != 0:
             raise ValueError(f"seed must have shape (), got {tuple(self.seed.shape)}")

@@ -10,7 +10,6 @@ op. ``torch.compile`` and AOTInductor trace through it, so their graphs hold the
 """
 
 import importlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -179,7 +178,11 @@ class Op(Generic[Args, Result]):
         if self._jagged is not None and any(x.layout == torch.jagged for x in tensors):
             return self._jagged(args)
         is_saved = is_exporting() or symbols.in_jit_trace()
-        if is_saved and not is_dynamo_compiling() and (args.backend == "reference" or _in_onnx()):
+        if (
+            is_saved
+            and not is_dynamo_compiling()
+            and (args.backend == "reference" or symbols.in_onnx())
+        ):
             with symbols.reading_sizes():
                 return self._trace_reference(args)
         if is_exporting():
@@ -267,7 +270,7 @@ class Op(Generic[Args, Result]):
     ) -> Result:
         """What a compiler's graph holds in the place of the Python op."""
         args = self._arguments(*values)
-        if _in_onnx():
+        if symbols.in_onnx():
             with mode:
                 return self._trace_reference(args)
         if not private.is_for_a_compiler() or self._backend(args) not in backends.IN_CPP:
@@ -280,11 +283,6 @@ class Op(Generic[Args, Result]):
 def _is_refusal(error: Exception) -> bool:
     """Whether a C++ op has given up before it wrote anything, so that the call can be repeated."""
     return isinstance(error, (ValueError, NotImplementedError)) or _OUT_OF_MEMORY in str(error)
-
-
-def _in_onnx() -> bool:
-    """Asks without importing the exporter."""
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def _detached(result: Result) -> Result:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pe_kernels.core import checks, private
+from pe_kernels.core import checks, private, symbols
 from pe_kernels.core.spec import Spec
 from pe_kernels.ops.common import constants
 from pe_kernels.ops.common.tokens import Tokens
+
+_NO_ROW = 2**62
 
 
 def working_dtype(*tensors: Tensor | None) -> torch.dtype:
@@ -109,6 +111,9 @@ def look_up(
     """``weight[index]`` in the working dtype. ``name`` is that of the index, for an error."""
     is_trained = weight.requires_grad or private.may_be_transformed(weight)
     widens = weight.dtype != work and is_trained and torch.is_grad_enabled()
+    if private.may_be_transformed(weight) or torch.compiler.is_exporting() or symbols.in_onnx():
+        # vmap would read another sample's rows, and ONNX counts a negative index from the end.
+        index = index.long().where((index >= 0) & (index < weight.shape[0]), _NO_ROW)
     try:
         if not widens:
             return functional.embedding(index, weight, padding_idx, sparse=sparse).to(work)
@@ -119,6 +124,6 @@ def look_up(
         rows = functional.embedding(ordered, weight, padding_idx, sparse=True).to(work)
         return functional.embedding(torch.searchsorted(ordered, index.contiguous()), rows)
     except IndexError:
-        if private.may_be_transformed(index):
+        if private.may_be_transformed(index) or private.may_be_transformed(weight):
             raise IndexError(f"{name} must be in [0, {weight.shape[0]})") from None
         raise checks.out_of_range(name, index, weight.shape[0]) from None

@@ -25,7 +25,7 @@ from pe_kernels.ops.rope.schema import (
 )
 
 # q_weight, k_weight, eps, weight_offset and across_heads.
-Norm = tuple[Tensor | None, Tensor | None, float, float, bool]
+Norm = tuple[Tensor | None, Tensor | None, float | None, float, bool]
 
 _PACKAGE = "pe_kernels.ops.rope"
 
@@ -55,6 +55,8 @@ def from_user(
     if not (k_weight is None or isinstance(k_weight, Tensor)):
         raise checks.wrong_type("k_weight", k_weight, "a tensor or None")
     if type(eps) is not float or type(weight_offset) is not float or type(across_heads) is not bool:
+        if eps is None:
+            eps = torch.finfo(torch.float64 if q.dtype == torch.float64 else torch.float32).eps
         eps, weight_offset = checks.real("eps", eps), checks.real("weight_offset", weight_offset)
         across_heads = checks.flag("across_heads", across_heads)
     offsets, offset, seq_dim = tokens.from_user(q, positions, offset, seq_dim)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import increment_version
 
 from pe_kernels import backends
-from pe_kernels.core import checks, private, symbols
+from pe_kernels.core import checks, private, private_compile, symbols
 from pe_kernels.core.spec import parse, without_start
 from pe_kernels.ops.common import layouts, ranks
 from pe_kernels.ops.common.op import Op
@@ -79,6 +79,8 @@ class RopeOut(Op[RopeOutArgs, None]):
     def _fake(self, args: RopeOutArgs) -> None:
         super()._fake(args)
         overlap.check_traced(args.named_tensors(), len(args.out))
+        if not any(map(private.may_be_transformed, args.out)):
+            private_compile.guard_aliased_inputs(args.out)
 
     def _trace_reference(self, args: RopeOutArgs) -> None:
         overlap.refuse_gradient(args.named_tensors())
@@ -88,6 +90,18 @@ class RopeOut(Op[RopeOutArgs, None]):
     def _below_autograd(self, args: RopeOutArgs) -> None:
         if not any(map(_may_be_misplaced, args.out)):
             return super()._below_autograd(args)
+        self._compute_and_copy(args)
+
+    def _lower(
+        self, mode: Any, op: object, types: object, values: Sequence[Any], kwargs: object
+    ) -> None:
+        args = RopeOutArgs(*values)
+        if not any(map(_may_be_misplaced, args.out)):
+            return super()._lower(mode, op, types, values, kwargs)
+        with mode:  # in inference mode, where autograd's kernel has not run
+            self._compute_and_copy(args)
+
+    def _compute_and_copy(self, args: RopeOutArgs) -> None:
         self._fake(args)
         _copy(args.out, given(op.ROPE.run(args.rope)))
 
@@ -137,12 +151,16 @@ def _rotated_channels(args: RopeOutArgs, in_place: Sequence[bool]) -> list[RopeO
 def _may_be_misplaced(out: Tensor) -> bool:
     """Whether a functional graph could write elsewhere than to ``out``.
 
-    Torch records a view that an op writes to by its offset in storage, and replays that from the
-    start of the viewed tensor. An exported program may meet inputs at any offset.
+    Torch records a view that an op writes to by its offset in storage. Inductor replays that from
+    the start of the viewed tensor, and all else from the start of the storage, though a later
+    call's input may lie elsewhere in it.
     """
-    if (base := private.functional_base(out)) is None:
+    if not private.is_functional(out):
         return False
-    return torch.compiler.is_exporting() or not symbols.always_holds(base.storage_offset() == 0)
+    if not private_compile.is_for_inductor():
+        return True
+    base = private.view_base(out)
+    return base is not None and not symbols.always_holds(base.storage_offset() == 0)
 
 
 def _copy(outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
