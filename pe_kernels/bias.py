@@ -169,7 +169,6 @@ class RelativeBias(Bias):
         value = super()._checked(name, value)
         if name == "weight" and isinstance(value, Tensor) and value.dim() == 2:
             _buckets(value.shape[0], self.max_distance, self.bidirectional)
-            self.__dict__.update(num_buckets=value.shape[0], num_heads=value.shape[1])
         if name in _BUCKET_SETTINGS:
             value = (checks.flag if name == "bidirectional" else checks.integer)(name, value)
             given = self.__dict__ | {name: value}

@@ -12,6 +12,7 @@ from pe_kernels.functional import check_encoding, embed
 from pe_kernels.lookup import Lookup, check_width
 
 _FORWARDS = (nn.Embedding.forward,)
+_OF_THE_LOOKUP = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
 
 
 class Encoded(Lookup):
@@ -79,6 +80,9 @@ class Encoded(Lookup):
                 raise checks.wrong_type("lookup", value, "a module, such as an nn.Embedding")
             for lookup in (self._modules.get("lookup"), value):
                 self._remember(lookup)
+        is_new = name in _OF_THE_LOOKUP and name not in self.__dict__
+        if is_new and not modules.is_running(self, "__init__"):  # a subclass may have its own
+            raise AttributeError(f"{name} is the lookup's, got {value!r:.80}; assign lookup.{name}")
         return value
 
     def train(self, mode: bool = True) -> "Encoded":
@@ -95,6 +99,9 @@ class Encoded(Lookup):
         """The ``padding_idx`` of the lookup, or of one that it wraps, and its number of rows."""
         for each in lookup.modules():
             if hasattr(each, "padding_idx"):
+                weight = each._parameters.get("weight") if type(each) is nn.Embedding else None
+                if weight is not None and weight.dim() == 2:  # which may have been replaced
+                    return each.padding_idx, weight.shape[0]
                 return each.padding_idx, getattr(each, "num_embeddings", None)
         return self._padding_idx, self._rows
 

@@ -23,9 +23,11 @@ def _option(name: str, check: Callable[[str, Any], object]) -> Any:
     hidden = f"_pe_{name}"
 
     def write(lookup: nn.Module, value: object) -> None:
-        is_taken = settings.store_of(lookup, name) is not None
-        is_new = value != getattr(lookup, hidden) and modules.is_running(lookup, "__init__")
-        if is_taken or is_new:
+        is_own = settings.store_of(lookup, name) is not None or (
+            modules.is_running(lookup, "__init__")
+            and (value != getattr(lookup, hidden) or _forward_reads(type(lookup), name))
+        )
+        if is_own:
             _store_for_subclass(lookup, name, value)
         else:
             setattr(lookup, hidden, check(name, value))

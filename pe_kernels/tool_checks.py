@@ -16,6 +16,7 @@ from pe_kernels.lookup import Lookup
 USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
 
 _LORA = "peft.tuners.lora.layer"
+_OPTIONS = {"padding_idx", "max_norm", "norm_type"}  # that a lookup of torch's is given
 
 
 def check_rebuilding(embedding: Lookup) -> None:
@@ -54,11 +55,11 @@ def _only_adds(embedding: Lookup) -> bool:
 
 @private.constant
 def _rebuilder(is_traced: bool) -> str | None:
-    """The module that asked for ``norm_type`` by name, unless it is a method of the embedding."""
+    """The module that asks for a lookup's options by name, unless a method of the lookup does."""
     reader = next(_callers(is_traced), None)
     if reader is None:  # Dynamo began below it. A refusal has it ask again without tracing.
         return "a tool"
-    if "norm_type" not in reader.f_code.co_names:  # it reads every attribute
+    if not _OPTIONS.issubset(reader.f_code.co_names):  # it wants this one, or every attribute
         return None
     if isinstance(reader.f_locals.get("self"), Lookup):
         return None

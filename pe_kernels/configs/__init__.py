@@ -50,7 +50,7 @@ def _arguments(
     seq_len: int | None,
     ignored: set[str],
 ) -> dict[str, Any]:
-    config, repeated = loading.without(config, ignored)
+    config, staying = diagnostics.without(config, ignored)
     unread: Unread = {}
     *wrappers, model = loading.levels(config, unread)
     diagnostics.check_rotates(model)
@@ -62,8 +62,8 @@ def _arguments(
     else:
         arguments = _rotation(model, rope, seq_len)
     diagnostics.note_other_layout(model, layout)
-    diagnostics.note_unread([*wrappers, model], rope)
-    diagnostics.refuse_unread(unread, ignored, repeated)
+    diagnostics.note_unread([*wrappers, model], rope, channels.head_width(model, arguments["dim"]))
+    diagnostics.refuse_unread(unread, ignored, staying)
     return arguments | {"layout": layout}
 
 

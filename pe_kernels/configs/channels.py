@@ -45,6 +45,14 @@ def _latent_width(model: Settings, rope: Settings) -> int:
     return dim
 
 
+def head_width(model: Settings, rotating: int) -> int:
+    """That of the model's heads. Not every config that says what rotates also says that."""
+    try:
+        return _head_width(model)
+    except ValueError:
+        return rotating
+
+
 def _head_width(model: Settings) -> int:
     if name := loading.size_name(model, "head_dim"):
         return count(name, model[name], MAX_WIDTH)
@@ -63,9 +71,16 @@ def _note_other_heads(model: Settings, head: int) -> None:
         if key in known or not (keys.is_head_width(key) or (heads and keys.is_head_count(key))):
             continue
         own = head if keys.is_head_width(key) else heads
-        values = value if isinstance(value, list) else [value]
-        if any(type(each) in (int, float) and each not in (0, own) for each in values):
+        if holds_another(value, own):
             model.leave(key, f"it may give some layers heads that are not {head} wide")
+
+
+def holds_another(value: object, size: int | None) -> bool:
+    """Whether a number, or one in a list or a dict, is a size other than this."""
+    values = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    )
+    return any(type(each) in (int, float) and each not in (0, size) for each in values)
 
 
 def _size(model: Settings, size: str) -> int:

@@ -1,9 +1,11 @@
 """Refuses a config that does not rotate, or that holds a position key that was not read."""
 
 import argparse
+import collections
 import dataclasses
+import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pe_kernels.configs import channels, families, keys, loading, parameters
@@ -26,6 +28,7 @@ _ENCODING = (
 # Their values for a rotation, with the layout that each states.
 _ROTARY = {"rope": None, "rotary": None, "rope_gptj": "interleaved", "rope_gpt_neox": "half"}
 _NOT_ROTARY = ("absolute", "relative", "learn", "sin", "alibi", "nope", "none")
+_MAX_TABLES = 1024  # a config may hold itself
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -63,8 +66,8 @@ def _has_axes_of_its_own(model: Settings) -> bool:
         # In ERNIE-Image and Cosmos 3, which have no such head width, this key means other things.
         return key == "rope_axes_dim" and "attention_head_dim" not in model
     name = loading.class_name(model)
-    is_visual = "patch_size" in model or (name and "1D" not in name)
-    return bool(is_visual) and ("vocab_size" not in model or "rope_axes_dim" in model.nulls)
+    is_visual = "1D" not in name and ("patch_size" in model or re.search("[23]D", name))
+    return (bool(is_visual) and "vocab_size" not in model) or "rope_axes_dim" in model.nulls
 
 
 def _encoding(model: Settings, key: str) -> str:
@@ -104,8 +107,8 @@ def _does_not_rotate(key: str, value: object) -> ValueError:
 
 def _is_axial(key: str, value: object) -> ValueError:
     return ValueError(
-        f"config must determine its rotation, got {key} {brief(value)}, whose axial layout "
-        "is in the model's code; build it with Axial or Rotary(axes=...)"
+        f"config must determine its rotation, got {key} {brief(value)}, whose axial layout, "
+        "if it rotates, is in the model's code; build it with Axial or Rotary(axes=...)"
     )
 
 
@@ -144,17 +147,28 @@ def _ropes(level: Settings) -> list[Parameters]:
     ]
 
 
-def note_unread(levels: list[Settings], rope: Settings) -> None:
+def note_unread(levels: list[Settings], rope: Settings, head: int) -> None:
     """Notes what is left of the parameters, and what looks positional in the rest, at any depth."""
     for key, value in rope.rest().items():
         if not keys.is_harmless(key, value):
             rope.leave(key, f"rope_type {rope.get('rope_type', 'default')!r} does not read it")
     for level in levels:
-        for prefix, key in _positional(level.rest()):
+        for prefix, key, _ in _search(level.rest(), keys.is_positional):
             level.leave(key, f"{prefix}{key[:60]} is not a key that from_config knows")
+    model = levels[-1]
+    for prefix, key, width in _search(model.rest(), keys.is_head_width):
+        if prefix and keys.is_head_width(prefix + key) and channels.holds_another(width, head):
+            model.leave(key, f"{prefix}{key[:60]} may give some layers another width")
+    if channels.axis_widths_key(model):  # then images are this model's own, and no other part
+        for key, value in model.rest().items():
+            if keys.is_about_image_positions(key) and not keys.is_harmless(key, value):
+                model.leave(key, f"{key[:60]} is not a key that from_config knows")
 
 
-def _positional(entries: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _search(
+    entries: Mapping[str, Any], is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, str, Any]]:
+    """The path, key and value of such keys at any depth, outside the configs of other parts."""
     # A stack, not recursion: a config may be deeper than Python allows, or hold itself.
     stack: list[tuple[str, Any]] = [("", entries)]
     seen: dict[int, Any] = {}
@@ -172,8 +186,8 @@ def _positional(entries: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for key, value in table.items():
             if keys.is_harmless(key, value) or keys.is_other_part(key) or _is_empty(value):
                 continue
-            if keys.is_positional(key):
-                yield prefix, key
+            if is_wanted(key):
+                yield prefix, key, value
             elif _has_parts(value):
                 stack.append((f"{prefix}{key}."[-80:], value))
 
@@ -203,16 +217,49 @@ def ignored_keys(ignore: Iterable[str]) -> set[str]:
     for name in names:
         if not isinstance(name, str):
             raise checks.wrong_type("each key in ignore", name, "a string")
-    return {*names, *(name.rpartition(".")[2] for name in names)}  # a path stands for its key
+    return set(names)
 
 
-def refuse_unread(unread: Unread, ignored: set[str], repeated: set[str]) -> None:
-    if applied := sorted(repeated - unread.keys()):
+def _last_parts(names: set[str]) -> set[str]:
+    """A path, such as ``draft.rope_theta``, also stands for its key."""
+    return {name.rpartition(".")[2] for name in names if "." in name}
+
+
+def without(config: Mapping[Any, Any], ignored: set[str]) -> tuple[Mapping[Any, Any], set[str]]:
+    """The config without the ``ignored`` keys, and those that stay in it.
+
+    One that it gives repeatedly stays, since only one of its values may be the one to ignore. So
+    does one that is named by a path.
+    """
+    if not ignored:
+        return config, set()
+    copy, in_paths = dict(config), _last_parts(ignored)
+    counts: collections.Counter[str] = collections.Counter()
+    tables = [(copy, "", 0)]
+    for table, name, depth in tables:
+        for key, value in table.items():
+            counts[key] += value is not None
+            if not (key in keys.TABLES or name in keys.ROPE_PARAMETERS):
+                found = _search({key: value}, ignored.__contains__)
+                counts.update(inner for prefix, inner, _ in found if prefix)
+            elif loading.is_record(value) and depth < loading.DEEPEST and len(tables) < _MAX_TABLES:
+                table[key] = dict(loading.mapping(key, value))
+                tables.append((table[key], key, depth + 1))
+    staying = {key for key in ignored if counts[key] > 1} | {key for key in in_paths if counts[key]}
+    for table, _, _ in tables:
+        for key in ignored - staying:
+            if table.get(key) is not None:
+                del table[key]
+    return copy, staying
+
+
+def refuse_unread(unread: Unread, ignored: set[str], staying: set[str]) -> None:
+    if applied := sorted(staying - unread.keys()):
         raise ValueError(
-            f"ignore must not name a key that the config gives more than once and that is applied, "
-            f"got {brief(applied[0])}; remove it from the config"
+            f"ignore must not name a key that is applied, by a path or where the config repeats "
+            f"it, got {brief(applied[0])}; remove it from the config"
         )
-    if left := [key for key in unread if key not in ignored]:
+    if left := [key for key in unread if key not in ignored | _last_parts(ignored)]:
         others = f", and {len(left) - 1} more" if len(left) > 1 else ""
         raise ValueError(
             f"config must hold no position key that is not applied, got {left[0][:60]} "

@@ -62,11 +62,13 @@ _OTHER_PART = re.compile(
     r"|projector|perceiver|resampler|patch|indexer|index|quantization|auto_map|label2id)(?![a-z])"
 )
 _HEAD_WIDTH = re.compile(r"head_?(dim|size|width)|(^|_)(d|dim)_head|per_head|kv_channels|qk_dim")
-_HEAD_COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?heads?(_|$)|(attention|attn|query)_heads|head_count")
+_HEAD_COUNT = re.compile(
+    r"(^|_)(n|num)_(\w+_)?heads?(_|$)|(attention|attn|query)_heads|head_count|heads_per_layer"
+)
 # Heads that hold no query, or that belong to something other than self-attention.
 _OTHER_HEADS = re.compile(
     r"(?<![a-z])(k?v|key|value|multi_query|nope|mamba|ssm|linear|lightning|kda|conv|cross|encoder"
-    r"|lm|mtp|medusa|classifier|prediction|router)(?![a-z])"
+    r"|n_local|lm|mtp|medusa|classifier|prediction|router)(?![a-z])"
 )
 # Lengths, which only some kinds of scaling need.
 _LENGTH = re.compile(r"^(n_positions|(original_)?max_(\w+_)?pos(itions|ition_embeddings|_emb))$")
@@ -79,6 +81,8 @@ _BESIDE_THE_ROTATION = (
     *("axes_lens", "rope_max_seq_len"),
     # Bria's, for the embedding of its timestep.
     "time_theta",
+    # OmniGen's, for a table that it adds to its patches.
+    "pos_embed_max_size",
     # Qwen-Image's, which chooses the positions.
     "use_layer3d_rope",
     # These choose a kernel or a precision.
@@ -90,7 +94,7 @@ _BESIDE_THE_ROTATION = (
 )
 # Options that we do not apply, at the value that leaves the rotation as it is.
 _NEUTRAL = {
-    "rope_type": "default",
+    "rope_type": ("default", "rope"),
     "use_mrope": False,
     "mrope_interleaved": False,
     "rotary_value": False,
@@ -108,6 +112,10 @@ _NEUTRAL = {
 def is_positional(key: str) -> bool:
     """Whether the name suggests that the key bears on the text model's positions."""
     return bool(_POSITIONAL.search(key.lower())) and not is_other_part(key)
+
+
+def is_about_image_positions(key: str) -> bool:
+    return bool(_POSITIONAL.search(key.lower()) and re.search("image|img|video|patch", key.lower()))
 
 
 def is_other_part(key: str) -> bool:
@@ -129,7 +137,10 @@ def _is_about_queries(key: str) -> bool:
 def is_harmless(key: str, value: object) -> bool:
     """Whether the rotation is right without this setting."""
     if key in _NEUTRAL:
-        return isinstance(value, str | int | float) and value == _NEUTRAL[key]
+        neutral = _NEUTRAL[key]
+        return isinstance(value, str | int | float) and value in (
+            neutral if isinstance(neutral, tuple) else (neutral,)
+        )
     return key in _BESIDE_THE_ROTATION or bool(_LENGTH.match(key))
 
 

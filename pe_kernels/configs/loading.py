@@ -1,6 +1,5 @@
 """From a file, an object or a dict to the settings of its text model."""
 
-import collections
 import dataclasses
 import json
 import math
@@ -22,8 +21,7 @@ _REPR = reprlib.Repr()
 _REPR.maxlevel, _REPR.maxtuple, _REPR.maxstring = 1, 8, 60
 _FLAGS = {"true": True, "false": False}
 FILES = ("config.json", "params.json")
-_DEEPEST = 8
-_MAX_TABLES = 1024  # a config may hold itself
+DEEPEST = 8
 # Their default is saved as a value, so a null means that there is none.
 _NULLABLE = ("rope_theta", "local_rope_theta", "sliding_window", "attention_chunk_size")
 # DBRX and MPT keep these in attn_config.
@@ -200,31 +198,6 @@ def mapping(name: str, value: Any, allowed: str = "a dict") -> Mapping[Any, Any]
     return {key: each for key, each in found.items() if not callable(each)}
 
 
-def without(config: Mapping[Any, Any], ignored: set[str]) -> tuple[Mapping[Any, Any], set[str]]:
-    """The config without the ``ignored`` keys, and those that stay since it gives them repeatedly.
-
-    Of such a key one value may override another, and then only that other is ignored.
-    """
-    if not ignored:
-        return config, set()
-    copy = dict(config)
-    places: list[tuple[str, dict[Any, Any]]] = []
-    tables = [(copy, "", 0)]
-    for table, name, depth in tables:
-        for key, value in table.items():
-            if key in ignored and value is not None:
-                places.append((key, table))
-            is_read = key in keys.TABLES or name in keys.ROPE_PARAMETERS
-            if is_read and is_record(value) and depth < _DEEPEST and len(tables) < _MAX_TABLES:
-                table[key] = dict(mapping(key, value))
-                tables.append((table[key], key, depth + 1))
-    counts = collections.Counter(key for key, _ in places)
-    for key, table in places:
-        if counts[key] == 1:
-            del table[key]
-    return copy, {key for key in counts if counts[key] > 1}
-
-
 def levels(config: Mapping[Any, Any], unread: Unread) -> list[Settings]:
     """The config, and each that is nested in it on the way to the text model."""
     found: list[Settings] = []
@@ -240,8 +213,8 @@ def levels(config: Mapping[Any, Any], unread: Unread) -> list[Settings]:
         if nested is None:
             _add_defaults(level)
             return found
-        if len(found) == _DEEPEST:
-            raise ValueError(f"{nested} must nest at most {_DEEPEST} deep, got more")
+        if len(found) == DEEPEST:
+            raise ValueError(f"{nested} must nest at most {DEEPEST} deep, got more")
         config = mapping(nested, level[nested])
 
 

@@ -38,7 +38,8 @@ def read_only(name: str, read: Callable[[Any], object]) -> Any:
 
 def store_of(module: nn.Module, name: str) -> dict[str, Any] | None:
     """Where a subclass, or a pickle of one, holds something of its own under this name."""
-    for store in (module.__dict__, module._modules, module._parameters, module._buffers):
+    own = module.__dict__  # which lacks the others until nn.Module's constructor has run
+    for store in (own, *(own.get(each, {}) for each in ("_modules", "_parameters", "_buffers"))):
         if name in store:
             return store
     return None
@@ -47,8 +48,11 @@ def store_of(module: nn.Module, name: str) -> dict[str, Any] | None:
 def check_describes_weight(module: nn.Module, name: str, value: Any, sizes: dict[str, int]) -> None:
     """Refuses a size, a device or a dtype that the weight lacks, since only the weight is read.
 
-    ``sizes`` has the dim that each size names. A subclass's constructor may store what it likes.
+    ``sizes`` has the dim that each size names, and they follow a new weight. A subclass's
+    constructor may store what it likes.
     """
+    if name == "weight" and isinstance(value, Tensor) and value.dim() == 2:
+        module.__dict__.update({size: value.shape[dim] for size, dim in sizes.items()})
     if name not in (*sizes, "device", "dtype") or modules.is_running(module, "__init__"):
         return
     weight = getattr(module, "weight", None)

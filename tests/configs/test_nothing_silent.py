@@ -98,10 +98,10 @@ def test_ignoring_one_key_hides_no_other():
 
 def test_an_unknown_number_of_heads_matters_only_if_it_sets_their_width():
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "rope_theta": 100.0}
-    assert_turns(read_without(sizes | {"n_local_heads": 8}, "n_local_heads"), ladder())
-    others = {"num_key_value_heads": 2, "mamba_n_heads": 9, "v_head_dim": 4, "n_local_heads": 4}
+    assert_turns(read_without(sizes | {"n_window_heads": 8}, "n_window_heads"), ladder())
+    others = {"num_key_value_heads": 2, "mamba_n_heads": 9, "v_head_dim": 4, "n_window_heads": 4}
     assert_turns(read(sizes | others), ladder())
-    assert_turns(read(HEAD | {"n_local_heads": 8}), ladder())
+    assert_turns(read(HEAD | {"n_window_heads": 8}), ladder())
 
 
 @pytest.mark.parametrize(
@@ -233,3 +233,29 @@ def test_a_trimmed_config_has_its_familys_head(family):
     whole = pytest.importorskip("transformers").AutoConfig.for_model(family, **given)
     turning = int(whole.head_dim * whole.rope_parameters.get("partial_rotary_factor", 1))
     assert pe.Rotary.from_config(given | {"model_type": family}, layout="half").dim == turning
+
+
+def test_ignoring_a_key_in_an_unknown_table_leaves_the_one_that_is_read():
+    config = {"model_type": "llama", "head_dim": 8, "rope_theta": 5e5, "draft": {"rope_theta": 1e4}}
+    for name in ("rope_theta", "draft.rope_theta"):
+        assert read(config, ignore=[name]).base == 5e5
+    with pytest.raises(ValueError, match=r"ignore must not name .* got 'rope_theta'"):
+        read(config | {"draft": {}}, ignore=["draft.rope_theta"])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"head_dims": {"sliding_attention": 64}},
+        {"swa_config": {"head_dim": 64}},
+        {"block_configs": [{"head_dim": 64}]},
+        {"heads_per_layer": [16, 32]},
+        {"axes_dims_rope": [32, 48, 48], "video_rope_scale": 2.0},
+    ],
+    ids=lambda keys: list(keys)[-1],
+)
+def test_another_width_or_an_image_key_is_refused_at_any_depth(keys):
+    config = {"hidden_size": 4096, "num_attention_heads": 32, "rope_theta": 1e4}
+    assert read(config | {"n_local_heads": 8, "linear_attn_config": {"head_dim": 64}}).dim == 128
+    with pytest.raises(ValueError, match="ignore="):
+        read(config | keys)

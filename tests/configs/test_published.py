@@ -63,7 +63,7 @@ def rope_settings(model):
 
 
 def test_the_models_of_diffusers():
-    diffusers, accepted = pytest.importorskip("diffusers"), set()
+    diffusers, accepted, plain = pytest.importorskip("diffusers"), set(), set()
     for name in dir(diffusers.models):
         kind = getattr(diffusers.models, name)
         if "Transformer" not in name and name not in DIFFUSERS_DEFAULTS:
@@ -76,10 +76,12 @@ def test_the_models_of_diffusers():
         }
         try:
             rope = read(json.loads(json.dumps(config, default=str)) | {"_class_name": name})
-        except ValueError:
+        except ValueError as error:
+            assert "ignore=" not in str(error) or name.startswith("PAN2")  # which scales its time
             continue
         if rope.axes is None:
             assert "1D" in name or name.startswith("OmniGen")
+            plain.add(name)
             continue
         with torch.device("meta"):
             model = kind(**{key: 1 for key in config if re.fullmatch(r"n(um)?_\w*layers", key)})
@@ -87,7 +89,7 @@ def test_the_models_of_diffusers():
         torch.testing.assert_close(rope.frequencies, torch.cat([ladder(base, n) for n in widths]))
         assert [rope.axes.count(axis) * 2 for axis in range(len(widths))] == list(widths)
         accepted.add(name)
-    assert len(accepted) > 20
+    assert len(accepted) > 20 and "AceStepTransformer1DModel" in plain
     assert not any(name.startswith(("Ernie", "Cosmos", "CogView")) for name in accepted)
 
 
