@@ -58,10 +58,10 @@ def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Funct
     )
 
 
-def _bound(function: Function, inputs: list[Tensor], grads: list[Tensor] | None) -> Function:
+def bound(function: Function, inputs: list[Tensor], grads: list[Tensor] | None) -> Function:
     if grads is None:
         return lambda: function(*inputs)
-    leaves = [x.detach().requires_grad_() for x in inputs]
+    leaves = [torch.nn.Parameter(x) for x in inputs]
 
     def run() -> Sequence[Tensor]:
         outputs = function(*leaves)
@@ -77,7 +77,7 @@ def _with_mask(plain: Function, dropout: float, y: Tensor) -> Function:
     return lambda *inputs: [plain(*inputs)[0] * kept / (1 - dropout)]
 
 
-def _check(
+def check(
     contender: Contender, expect: Callable[[Tensor], Sequence[Tensor]], sums_from: int
 ) -> None:
     with contender.context():
@@ -140,13 +140,13 @@ def gather(
     if dropout and grads:  # a result that is zero anyway does not show its mask
         grads[0].masked_fill_(plain(*exact)[0].abs() < 1e-5, 0)
     exact_grads = grads and [grad.float() for grad in grads]
-    undropped = None if dropout else [each.detach() for each in _bound(plain, exact, exact_grads)()]
+    undropped = None if dropout else [each.detach() for each in bound(plain, exact, exact_grads)()]
 
     def expect(y: Tensor) -> Sequence[Tensor]:
         if undropped is not None:
             return undropped
         return [
-            each.detach() for each in _bound(_with_mask(plain, dropout, y), exact, exact_grads)()
+            each.detach() for each in bound(_with_mask(plain, dropout, y), exact, exact_grads)()
         ]
 
     # The gradients of weights come after each output and the gradient of each other input.
@@ -154,14 +154,14 @@ def gather(
     for name, function in functions.items():
         if name not in skip:
             own = torch.clone if name in peers.IN_PLACE else torch.detach
-            run = _bound(function, [own(x) for x in inputs], grads and [own(x) for x in grads])
+            run = bound(function, [own(x) for x in inputs], grads and [own(x) for x in grads])
             contenders.append(Contender(name, run))
-            _check(contenders[-1], expect, sums_from)
+            check(contenders[-1], expect, sums_from)
     if isinstance(work, NormRotate):
-        contenders.append(Contender("rotation alone", _bound(rotate, inputs[:2], grads)))
+        contenders.append(Contender("rotation alone", bound(rotate, inputs[:2], grads)))
     if dropout:
         undropping = _ours(dataclasses.replace(work, dropout=0.0), ids, positions)
-        contenders.append(Contender("no dropout", _bound(undropping, inputs, grads)))
+        contenders.append(Contender("no dropout", bound(undropping, inputs, grads)))
     if not backward:
         contenders.append(Contender("clone", lambda: [y.clone() for y in outputs]))
     if not backward and type(work) is Rotate:

@@ -17,6 +17,7 @@ RUNS = {
     "cpu": "CPU",
     "cpu-huge-pages": "CPU, huge pages for all",
     "cpu-small-calls": "CPU, small calls",
+    "cpu-angles": "CPU, angles as tensors",
     "gpu": "GPU",
 }
 OPS = ("embed", "dropout embed", "rotary", "norm_rotate")
@@ -128,6 +129,15 @@ def accumulation(runs: dict[str, Row]) -> str:
     return table(["Run", "Shape", "dtype", "ours, sparse", "ours, dense", "eager"], lines, 3)
 
 
+def angles(runs: dict[str, Row]) -> str:
+    rivals, lines = ["eager", "torch.compile", "Rotary"], []
+    for name, run in runs.items():
+        for row in select(run, "angles"):
+            label = [RUNS[name], row["workload"], row["dtype"], duration(ours(row)[1])]
+            lines.append(label + [number(ratio(row, each)) for each in rivals])
+    return table(["Run", "Shape", "dtype", "ours", *rivals], lines, 3)
+
+
 def small_calls(runs: dict[str, Row]) -> str:
     lines = []
     for name, run in runs.items():
@@ -152,7 +162,7 @@ def details(run: Row) -> str:
     rows = [
         row
         for row in run["rows"]
-        if row["suite"] not in ("step", "small", "new length", "accumulation")
+        if row["suite"] not in ("step", "small", "new length", "accumulation", "angles")
     ]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
     names = [name for name in names if name not in ("out=", "in place", "copy_")]
@@ -240,6 +250,10 @@ def tables_page(runs: dict[str, Row]) -> str:
         f"\n\n{norm_rivals(runs)}",
         "Rotating without allocating": "Each column is a time over that of `out=` into other "
         f"tensors.\n\n{without_allocating(runs)}",
+        "Angles as tensors": "Forward and backward, on a CPU with huge pages for all. A table has "
+        "an entry for each channel, in the\ninput's dtype. Learned frequencies have the shape "
+        "shown, and get their gradient. `Rotary` is our call\nwith fixed frequencies."
+        f"\n\n{angles(runs)}",
         "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
         f"\n\n{accumulation(runs)}",
         "Small calls": "Wall time on one thread, beside the plain formula with a cached table."
@@ -249,7 +263,11 @@ def tables_page(runs: dict[str, Row]) -> str:
         "Peak memory, in MB": memory(runs),
         "Time against length": "`embed` of one sequence in bfloat16, at the widths in the tables "
         "below.\n\n![Time against length](images/length.png)",
-        **{f"Every shape: {RUNS[name]}": details(run) for name, run in runs.items()},
+        **{
+            f"Every shape: {RUNS[name]}": details(run)
+            for name, run in runs.items()
+            if name != "cpu-angles"
+        },
     }
     return TABLES_HEAD + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     accumulation,
+    angles,
     contenders,
     measure,
     new_lengths,
@@ -181,6 +182,22 @@ def test_gradient_accumulation(
     row: dict[str, Any] = {"suite": "accumulation", "workload": label, "dtype": dtype}
     row["pass"] = "backward"
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=0.5)
+    benchmark.extra_info.update(row)
+    rows.append(row)
+
+
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
+@pytest.mark.training
+@pytest.mark.angles
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", angles.WORK)
+def test_angles_as_tensors(
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+) -> None:
+    everyone = angles.contenders(name, DTYPES[dtype], device)
+    row: dict[str, Any] = {"suite": "angles", "workload": name, "dtype": dtype, "pass": "backward"}
+    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=1.5)
     benchmark.extra_info.update(row)
     rows.append(row)
 

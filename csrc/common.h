@@ -25,6 +25,10 @@ static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+static inline bool varies_by_batch(const Geometry& g) {
+  return g.position_batch || g.offset_batch || g.angles.cos.batch || g.angles.sin.batch;
+}
+
 // Rounding to bfloat16 relies on a NaN having no payload.
 static inline float narrowed(double value) { return value == value ? value : __builtin_nanf(""); }
 

@@ -15,6 +15,7 @@ constexpr int kMaxSegments = 16, kMaxAxes = 16;
 enum Type : int { kAbsent, kFloat32, kBfloat16, kFloat16, kFloat64, kInt32, kInt64 };
 enum Kind : int { kNone, kSinusoidal, kRotary, kLearned, kNormalized };
 enum Pairing : int { kCopy, kHalf, kInterleaved };
+enum Source : int { kFromSpec, kFromTable, kFromFrequencies };  // of a rotation's angles
 
 // What a kernel returns. Positive values are CUDA's errors.
 enum Status : int { kOk = 0, kBadId = -1, kBadPosition = -2, kNoMemory = -3 };
@@ -45,6 +46,20 @@ struct TensorDesc {
   int64_t out_batch, out_seq, out_head;
 };
 
+// The caller's cosines or sines: their type, and their strides.
+struct TableDesc {
+  int64_t type, batch, seq, head, entry;
+};
+
+// Where a rotation's angles come from. Unless that is the spec, one segment rotates.
+struct Angles {
+  int64_t source;
+  int64_t heads;  // that have angles of their own; each serves adjacent heads of a tensor
+  int64_t pairs, pairing;
+  int64_t per_channel;  // a table has an entry for each channel, and not for each pair
+  TableDesc cos, sin;
+};
+
 // Every number of a call but its offset.
 struct Geometry {
   int64_t kind, type, width;
@@ -71,6 +86,7 @@ struct Geometry {
   float ramp_length;   // of a normalized encoding
   int32_t drop_below;  // with a seed, an element whose 16 random bits are below this is dropped
   float kept_factor;
+  Angles angles;
 };
 
 // A tensor that the call does not have is null.
@@ -78,12 +94,22 @@ struct Buffers {
   const void* in[2];  // with ids, in[0] is the weight
   void* out[2];
   const void *ids, *table, *positions, *offsets;
-  const uint32_t* freqs;
+  const uint32_t* freqs;  // learned frequencies have a table for each head and axis, in that order
   const uint64_t* seed;
   // In the output's memory order. Without them, a token's number is its place in that order.
   const uint64_t* token_numbers;
   const float* scales;  // if not null, stands for the scale
   int64_t offset;
+  const void *cos, *sin;
+};
+
+// Learned frequencies, and room for their frequency tables. A pair's angle is a sum over the axes.
+struct Frequencies {
+  int64_t axes, heads, pairs, num_freqs;
+  int64_t axis_stride, head_stride, pair_stride;
+  float gain;
+  const float* in;
+  uint32_t* out;
 };
 
 // q or k of a norm. Without a rotation their lengths may differ. In backward, `out` is the gradient
@@ -94,12 +120,14 @@ struct NormTensor {
   int64_t in_batch, in_seq, in_head;
   int64_t out_batch, out_seq, out_head;
   int64_t grad_batch, grad_seq, grad_head;
-  // Of scratch for the weight's gradient. A chunk takes weight_rows, or across heads one for each.
+  // Of scratch for the gradients of the weight and of the frequencies. A chunk of tokens takes one
+  // row, or one for each head if a weight, a mean or an angle goes by head.
   int64_t partial_rows;
   const void *in, *weight, *grad;
   void *out, *weight_out;
   float* partials;
   int64_t weight_type;
+  float* freq_partials;  // a row is (axes, pairs)
 };
 
 struct Norm {
@@ -108,6 +136,9 @@ struct Norm {
   NormTensor tensors[2];
   float eps, weight_offset;
   bool across_heads;
+  bool has_norm;  // false only in the backward of a rotation by learned frequencies
+  bool adds_to_freq_grad;
+  float* freq_grad;  // (axes, heads, pairs), or null
 };
 
 // The gradient of a lookup. Its ids and token numbers are contiguous.
@@ -167,6 +198,7 @@ struct Backend {
   int (*embed_backward)(const EmbedBackward&, void* stream);
   int (*norm_rotate)(const Norm&, void* stream);
   int (*norm_rotate_backward)(const Norm&, void* stream);
+  int (*convert_frequencies)(const Frequencies&, void* stream);
   const GpuFunctions* gpu;  // null for a CPU
 };
 

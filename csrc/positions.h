@@ -65,8 +65,15 @@ PE_INLINE Position read_position(const Geometry& g, const Buffers& io, int64_t b
   return p;
 }
 
-PE_INLINE float normalized(const Geometry& g, Position p) {
-  return (static_cast<float>(static_cast<int64_t>(p.whole)) + p.fraction) / g.ramp_length;
+PE_INLINE float to_float(Position p) {
+  return static_cast<float>(static_cast<int64_t>(p.whole)) + p.fraction;
+}
+
+PE_INLINE float normalized(const Geometry& g, Position p) { return to_float(p) / g.ramp_length; }
+
+// Where a token's entries start in the caller's cosines or sines.
+PE_INLINE int64_t table_row(const TableDesc& table, int64_t b, int64_t s, int64_t head) {
+  return b * table.batch + s * table.seq + head * table.head;
 }
 
 PE_INLINE bool outside(int64_t row, int64_t rows) {

@@ -8,7 +8,15 @@ from pe_kernels.backends import backend_for, use_backend
 from pe_kernels.bias import ALiBi, RelativeBias
 from pe_kernels.embedding import Embedding
 from pe_kernels.encoded import Encoded
-from pe_kernels.encodings import Axial, Learned, Normalized, Rotary, Sinusoidal
+from pe_kernels.encodings import (
+    Axial,
+    Learned,
+    LearnedRotary,
+    Normalized,
+    Rotary,
+    RotaryTable,
+    Sinusoidal,
+)
 from pe_kernels.functional import embed, norm_rotate
 from pe_kernels.libraries import library_paths
 
@@ -20,9 +28,11 @@ __all__ = [
     "Embedding",
     "Encoded",
     "Learned",
+    "LearnedRotary",
     "Normalized",
     "RelativeBias",
     "Rotary",
+    "RotaryTable",
     "Sinusoidal",
     "backend_for",
     "embed",

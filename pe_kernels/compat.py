@@ -146,12 +146,16 @@ _NORM = "float eps=1e-06, float weight_offset=0.0, bool across_heads=False"
 
 
 def _rotation(x: Tensor, k: Tensor | None, encoding: str, **rest: Any) -> RopeArgs:
-    no_norm = {"eps": 0.0, "weight_offset": 0.0, "across_heads": False, "norm": False}
-    return RopeArgs(x, k, None, None, spec=_spec(encoding), inverse=False, **no_norm, **rest)  # type: ignore[arg-type]
+    no_norm = {"eps": 0.0, "weight_offset": 0.0, "across_heads": False}
+    return _norm(encoding, q=x, k=k, q_weight=None, k_weight=None, **no_norm, **rest)._replace(
+        norm=False
+    )
 
 
 def _norm(encoding: str, **rest: Any) -> RopeArgs:
-    return RopeArgs(spec=_spec(encoding), norm=True, inverse=False, **rest)
+    return RopeArgs(
+        spec=_spec(encoding), norm=True, inverse=False, frequencies=None, cos=None, sin=None, **rest
+    )
 
 
 def _write(args: RopeArgs, out: Tensor, k_out: Tensor | None) -> None:
@@ -173,8 +177,9 @@ def _norm_rotate(**arguments: Any) -> Any:
 )
 def _norm_rotate_backward(encoding: str, **rest: Any) -> list[Tensor]:
     wanted = {name: rest.pop(f"wants_{name}") for name in ("q", "k", "q_weight", "k_weight")}
-    args = RopeBackwardArgs(spec=_spec(encoding), output_mask=list(wanted.values()), **rest)
-    found = dict(zip(wanted, _OPS.rope_backward.default(*args), strict=True))
+    grads = given((rest.pop("q_grad"), rest.pop("k_grad")))
+    args = RopeBackwardArgs.of(_norm(encoding, **rest), grads, [*wanted.values(), False])
+    found = dict(zip(wanted, _OPS.rope_backward.default(*args), strict=False))
     return [found[name] for name in ("q", "q_weight", "k", "k_weight") if wanted[name]]
 
 

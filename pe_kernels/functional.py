@@ -1,5 +1,6 @@
 """The public functions: ``embed`` and ``norm_rotate``."""
 
+from collections.abc import Callable
 from typing import Any, overload
 
 import torch
@@ -8,15 +9,17 @@ from torch import Tensor, nn
 from pe_kernels import unfused
 from pe_kernels.core import checks, modules, private
 from pe_kernels.core.spec import LEARNED, NONE
-from pe_kernels.encodings import Axial, Encoding, Rotary
+from pe_kernels.encodings import Axial, Encoding, LearnedRotary, Rotary, RotaryTable
 from pe_kernels.encodings import functional as traced
 from pe_kernels.ops.embed import op as embed_op
 from pe_kernels.ops.rope import op as rope_op
 from pe_kernels.ops.rope import out as rope_out_op
 
-_ROTATIONS = "a Rotary, an Axial of Rotary or None"
+Rotation = Rotary | Axial | LearnedRotary | RotaryTable
+
+_ROTATIONS = "a Rotary, an Axial of Rotary, a LearnedRotary, a RotaryTable or None"
 _PLAIN = (nn.Parameter, Tensor)
-_ENCODINGS = "a Sinusoidal, Rotary, Axial, Learned, Normalized or None"
+_ENCODINGS = "a Sinusoidal, Rotary, LearnedRotary, Axial, Learned, Normalized or None"
 
 
 def check_encoding(encoding: object) -> None:
@@ -92,7 +95,10 @@ def embed(
             check_encoding(encoding)  # raises
         if encoding._parts or not private.is_untouched(encoding, encoding._forwards):
             is_fusable = is_fusable and encoding._is_fusable()
-        spec = encoding._spec
+        if isinstance(encoding, LearnedRotary):  # a lookup's kernel reads no angles from tensors
+            is_fusable = False
+        else:
+            spec = encoding._spec
         if is_fusable and spec == LEARNED:
             table = encoding.weight
             if type(table) not in _PLAIN or encoding.padding_idx is not None:
@@ -121,7 +127,7 @@ def embed(
 def norm_rotate(
     q: Tensor,
     k: None,
-    encoding: Rotary | Axial | None,
+    encoding: Rotation | None,
     q_weight: Tensor | None = None,
     k_weight: None = None,
     *,
@@ -139,7 +145,7 @@ def norm_rotate(
 def norm_rotate(
     q: Tensor,
     k: Tensor,
-    encoding: Rotary | Axial | None,
+    encoding: Rotation | None,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     *,
@@ -157,7 +163,7 @@ def norm_rotate(
 def norm_rotate(
     q: Tensor,
     k: Tensor | None,
-    encoding: Rotary | Axial | None,
+    encoding: Rotation | None,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     *,
@@ -196,24 +202,29 @@ def norm_rotate(
         >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
         tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
     """
-    options, seq, spec = (eps, weight_offset, across_heads), seq_dim, NONE
-    if encoding is not None:
-        if not isinstance(encoding, (Rotary, Axial)):
+    options, seq, spec, angles = (eps, weight_offset, across_heads), seq_dim, NONE, None
+    is_fusable = True
+    if isinstance(encoding, RotaryTable):
+        spec, angles = encoding._describe(q, k)
+        is_fusable = type(encoding).__call__ is RotaryTable.__call__
+    elif encoding is not None:
+        if not isinstance(encoding, (Rotary, Axial, LearnedRotary)):
             raise checks.wrong_type("encoding", encoding, _ROTATIONS)
         if not encoding._rotates:
             raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
         if encoding._pe_seq_dim is not None:
             seq = traced.or_own(seq_dim, encoding._pe_seq_dim)
-        spec = encoding._spec
+        if encoding._parts or not private.is_untouched(encoding, encoding._forwards):
+            is_fusable = encoding._is_fusable()
+        if not isinstance(encoding, LearnedRotary):
+            spec = encoding._spec
+        elif is_fusable:  # or else a hook may have yet to fetch the frequencies
+            spec, angles = encoding._describe()
     norm = (q_weight, k_weight, *options)
-    if (
-        encoding is None
-        or (not encoding._parts and private.is_untouched(encoding, encoding._forwards))
-        or encoding._is_fusable()
-    ):
+    if encoding is None or is_fusable:
         if out is None:
-            return rope_op.rope(q, k, spec, positions, offset, seq, norm)
-        return rope_out_op.rope_out(q, k, spec, positions, offset, seq, out, norm)
+            return rope_op.rope(q, k, spec, positions, offset, seq, norm, angles)
+        return rope_out_op.rope_out(q, k, spec, positions, offset, seq, out, norm, angles)
     if k is None:
         normed = [rope_op.rope(q, None, NONE, None, 0, seq, norm)]
     else:  # apart, since their widths may differ
@@ -221,4 +232,5 @@ def norm_rotate(
             rope_op.rope(x, None, NONE, None, 0, seq, (weight, None, *options))
             for x, weight in ((q, q_weight), (k, k_weight))
         ]
-    return encoding(*normed, **unfused.given(positions, offset, seq_dim, out))  # type: ignore[no-any-return]
+    call: Callable[..., Tensor | tuple[Tensor, Tensor]] = encoding
+    return call(*normed, **unfused.given(positions, offset, seq_dim, out))

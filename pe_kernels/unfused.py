@@ -73,7 +73,8 @@ def encode_rows(
         return add_op.add(rows, encoding._spec, table, *place, scale, dropout, True)
     scaled = _scale_and_drop(rows, scale, 0.0)
     if is_fusable and encoding._rotates:
-        y = cast(Tensor, rope_op.rope(scaled, None, encoding._spec, *place))
+        spec, angles = encoding._describe()
+        y = cast(Tensor, rope_op.rope(scaled, None, spec, *place, None, angles))
     elif is_fusable:
         y = add_op.add(scaled, encoding._spec, table, *place, 1.0, 0.0, True)
     else:

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from pe_kernels import libraries
 from tests.support import backends
 
 # Or Inductor would compile and load a probe of each instruction set, in each process.
@@ -76,4 +77,13 @@ def many_rows_per_thread(monkeypatch):
         yield
         return
     with backends.tuned(backends.cuda_library(), "pe_busy_threads", 1):
+        yield
+
+
+@pytest.fixture
+def few_partial_sums(monkeypatch):
+    """Of the gradient of a weight or of frequencies, so that each takes many rounds."""
+    if backends.current() == "triton":
+        monkeypatch.setattr("pe_kernels.ops.rope.triton.norm_tiling._MIN_ROWS_IN_SUM", 24)
+    with backends.tuned(libraries.cpu.functions, "pe_min_rows_in_sum", 24):
         yield

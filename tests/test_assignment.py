@@ -39,6 +39,9 @@ ARGUMENTS = {
     pe.Encoded: OPTIONS | {"lookup": (nn.Embedding(6, 8, 0), nn.Embedding(6, 8, 3))},
     pe.Sinusoidal: WAVES | {"cos_first": (False, True), "shift": (None, 1.0)},
     pe.Rotary: WAVES | {"start": (None, 0), "axes": (None, (0, 0, 1, 1))},
+    pe.LearnedRotary: {name: WAVES[name] for name in ("layout", "gain", "seq_dim")}
+    | {"frequencies": (torch.rand(4), nn.Parameter(torch.rand(1, 4))), "start": (None, 0)}
+    | {"freeze": (False, True)},
     pe.Axial: {"encodings": tuple(PARTS.values()), "axes": (None, (1, 0)), "seq_dim": (None, 0)},
     pe.Learned: WEIGHT | {"num_positions": (5, 9), "dim": (8, 4), "seq_dim": (None, 0)},
     pe.Normalized: {"length": (4.0, 9.0), "seq_dim": (None, 0)},
@@ -70,7 +73,7 @@ def behaviour(module, run=None):
         y = run(IDS)
     else:
         y = run(X, **(GRID if isinstance(module, pe.Axial) else {}))
-    weights = list(module.parameters())
+    weights = [each for each in module.parameters() if each.requires_grad]
     grads = torch.autograd.grad(y.sin().sum(), weights) if weights else ()
     return [y.detach(), *(each.to_dense() for each in grads), *(each.is_sparse for each in grads)]
 
@@ -86,7 +89,8 @@ def test_every_argument_of_every_module(kind, name, subclass):
     compiled = torch.compile(module, fullgraph=True, backend="eager")
     before = behaviour(module)
     is_encoding = isinstance(module, pe.encodings.Encoding)
-    if is_encoding or not (name in APPLIES or kind is pe.ALiBi):
+    applies = (name in APPLIES and not is_encoding) or kind is pe.ALiBi
+    if not (applies or (kind is pe.LearnedRotary and name in ("frequencies", "freeze"))):
         for each in (value, nn.Parameter(torch.ones(())), nn.Identity()):
             with pytest.raises((AttributeError, TypeError), match=name):
                 setattr(module, name, each)
@@ -94,7 +98,7 @@ def test_every_argument_of_every_module(kind, name, subclass):
         return
     assert_close(behaviour(module, compiled), before)
     setattr(module, name, value)
-    assert getattr(module, name) == value
+    assert getattr(module, name) is value or getattr(module, name) == value
     twin = build(kind, **{name: value})
     twin.load_state_dict(module.state_dict())
     expected = behaviour(twin)
@@ -145,6 +149,14 @@ def test_sizes_follow_a_new_weight():
     embedding, bias = build(pe.Embedding), build(pe.RelativeBias)
     embedding.weight.data = torch.ones(9, 8)  # as transformers resizes one
     embedding.num_embeddings = 9
+    embedding.weight, embedding.padding_idx = nn.Parameter(torch.randn(6, 8)), -1
+    hooked = build(pe.Encoded, lookup=nn.Embedding(9, 8))
+    hooked.lookup.register_forward_hook(lambda *_: None)
+    hooked.weight, hooked.lookup.padding_idx = embedding.weight, -1
+    fused = behaviour(embedding)[0]
+    embedding.scale_grad_by_freq = True
+    assert (embedding.num_embeddings, embedding.norm_type) == (6, 2)
+    assert_close([behaviour(embedding)[0], behaviour(hooked)[0]], [fused, fused])
     wider = build(pe.RelativeBias, num_buckets=16, num_heads=3)
     bias.weight = wider.weight
     assert repr(bias) == repr(wider)
@@ -158,6 +170,8 @@ def test_sizes_follow_a_new_weight():
         (pe.Embedding, "dropout", nn.Dropout()),
         (pe.Encoded, "seq_dim", 0.5),
         (pe.Encoded, "lookup", None),
+        (pe.Encoded, "max_norm", 1.0),
+        (pe.Encoded, "padding_idx", 1),
         (pe.Embedding, "embed_scale", 5.0),
         (pe.ALiBi, "num_heads", 0),
         (pe.ALiBi, "slopes", torch.ones(4)),
@@ -185,8 +199,8 @@ class OwnDropout(pe.Embedding):
 
 
 def test_a_subclass_keeps_a_dropout_of_its_own():
-    for own, factor in ((OwnDropout(0.5), 0.5), (OwnDropout(nn.Identity()), 1)):
-        own = pickle.loads(pickle.dumps(own))
+    for dropout, factor in ((0.5, 0.5), (0.0, 0), (nn.Identity(), 1)):
+        own = pickle.loads(pickle.dumps(OwnDropout(dropout)))
         assert_close(own(IDS), own.weight[IDS] * factor)
         own.dropout = 0.25
         assert_close(own(IDS), own.weight[IDS] / 4)

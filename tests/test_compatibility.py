@@ -35,6 +35,10 @@ SIGNATURES = {
     "Rotary.cos_sin": "self, positions, *, dtype=torch.float32",
     "Rotary.from_config": "config, *, layout, layer_type=None, seq_len=None, seq_dim=None, "
     "ignore=()",
+    "RotaryTable": "cos, sin, *, layout, dim=None, start=None",
+    "RotaryTable.__call__": f"self, x, k=None, *, seq_dim=None, out=None, {PLACE}",
+    "LearnedRotary": "frequencies, *, layout, start=None, gain=1.0, freeze=False, seq_dim=None",
+    "LearnedRotary.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, out=None",
     "Axial": "*encodings, axes=None, seq_dim=None",
     "Axial.forward": f"self, x, k=None, *, {PLACE}, seq_dim=None, scale=None, dropout=0.0, "
     "out=None",
@@ -91,7 +95,8 @@ SCHEMAS = [
 PLACE_ARGUMENTS = "Tensor? positions, Tensor? offsets, SymInt offset, str spec, int? seq_dim"
 ROWS = f"Tensor? scales, Tensor? seed, Tensor? token_numbers, {PLACE_ARGUMENTS}, "
 ROWS += "float scale, float dropout"
-Q_AND_K = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight"
+Q_AND_K = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, "
+Q_AND_K += "Tensor? frequencies, Tensor? cos, Tensor? sin"
 NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads"
 # The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
 for name, arguments, more, returns in [
@@ -112,9 +117,9 @@ for name, arguments, more, returns in [
     ("rope_out", f"{Q_AND_K}, {NORM}, bool norm, bool inverse, Tensor(a!)[] out", "", "()"),
     (
         "rope_backward",
-        f"{Q_AND_K}, Tensor q_grad, Tensor? k_grad, {NORM}, bool[] output_mask",
+        f"{Q_AND_K}, Tensor q_grad, Tensor? k_grad, {NORM}, bool norm, bool[] output_mask",
         "",
-        "(Tensor?, Tensor?, Tensor?, Tensor?)",
+        "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     ),
 ]:
     SCHEMAS.append(f"_{name}({arguments}) -> {returns}")
@@ -150,6 +155,11 @@ def test_the_strings_of_encodings():
     part = pe.Sinusoidal(2, shift=0.5, frequencies=[1e-7], gain=2)
     block = "dim=2 layout=interleaved shift=0.5 frequencies=1e-07 gain=2.0"
     assert pe.Axial(part, part)._spec == f"sinusoidal {block} axes=0 {block} axes=1"
+    learned = pe.LearnedRotary(torch.ones(3, 1, 2), layout="half", start=0, gain=2)
+    fields = "start=0 source=frequencies position_axes=3 dim=4 layout=half gain=2.0"
+    assert learned._spec == f"rotary {fields}"
+    table = pe.RotaryTable(torch.ones(2), torch.ones(2), layout="half")
+    assert table._describe(torch.ones(4), None)[0] == "rotary source=table dim=4 layout=half"
     assert pe.Normalized(3)._spec == "normalized length=3.0"
 
 

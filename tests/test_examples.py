@@ -23,6 +23,7 @@ with pytest.MonkeyPatch.context() as patch:
         importlib.import_module,
         ["corpus", "model", "train", "compare_encodings", "encoder_decoder", "qk_norm", "decode"],
     )
+    learn_frequencies = importlib.import_module("learn_frequencies")
 
 
 def output_of(example, *arguments):
@@ -242,6 +243,13 @@ def test_a_model_with_norm_rotate_follows_the_unfused_loss_curve(monkeypatch):
     ours, usual = rows(output_of(qk_norm, "--steps", 30), r"loss at \d+").T
     assert len(calls) == 30 * qk_norm.LAYERS and len(ours) == 11 and ours[-1] < 0.6 * ours[0]
     torch.testing.assert_close(ours, usual, rtol=0, atol=1e-4)
+
+
+def test_learned_frequencies_follow_the_loss_of_plain_torch():
+    found = re.findall(r"loss at \d+(.*)", output_of(learn_frequencies, "--steps", 120))
+    ours, plain, frozen = torch.tensor([[float(x) for x in row.split()] for row in found]).T
+    assert len(ours) == 11 and ours[-1] < 0.15 * frozen[-1]
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-3)
 
 
 def test_encoder_decoder_learns_to_reverse():

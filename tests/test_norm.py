@@ -8,7 +8,6 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import pe_kernels as pe
-from pe_kernels import libraries
 from tests.support import backends, oracle, watching
 from tests.support.norm_cases import Law
 from tests.support.oracle import DTYPES, Part, Recipe, assert_same_bits
@@ -63,15 +62,6 @@ def test_wide_means(any_device, heads, width, across_heads, dtype):
     if not across_heads and dtype == torch.float32:
         weights[0] = leaf(any_device, width)
     check_all(rotary(width), inputs, weights, offset=7, across_heads=across_heads)
-
-
-@pytest.fixture
-def few_partial_sums(monkeypatch):
-    """Of a weight's gradient, so that each takes many rounds."""
-    if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.ops.rope.triton.norm_tiling._MIN_ROWS_IN_SUM", 24)
-    with backends.tuned(libraries.cpu.functions, "pe_min_rows_in_sum", 24):
-        yield
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -7,7 +7,7 @@
 #include <memory>
 #include <new>
 
-#include "../positions.h"
+#include "../frequencies.h"
 #include "kernels.h"
 
 namespace pe {
@@ -96,9 +96,16 @@ int norm_rotate_backward(const Norm& a, void*) {
   if (const int status = norm_rotate<kKernels>(a, nullptr)) return status;
   const int64_t floats = (a.tensors[0].partial_rows + a.tensors[1].partial_rows) * a.g.width;
   return in_parallel(floats / 8, [&](int part, int parts) {  // few of the rows are in use
-    kKernels.sum_weights(a, part, parts);
+    kKernels.sum_partials(a, part, parts);
     return kOk;
   });
+}
+
+int convert_frequencies(const Frequencies& a, void*) {
+  for (int64_t head = 0; head < a.heads; ++head) {
+    for (int64_t pair = 0; pair < a.num_freqs; ++pair) convert_frequency(a, head, pair);
+  }
+  return kOk;
 }
 
 template <const Kernels& kKernels>
@@ -108,6 +115,7 @@ const Backend* backend_of() {
                                embed_backward<kKernels>,
                                norm_rotate<kKernels>,
                                norm_rotate_backward<kKernels>,
+                               convert_frequencies,
                                nullptr};
   return &backend;
 }

@@ -41,6 +41,7 @@ class Encoder {
     const bool heads_inner = x.heads > 1 && (g.length == 1 || x.out_head < x.out_seq);
     int64_t tile_length = heads_inner ? 1 : min(tile_tokens(g), g.length);
     int64_t group_size = heads_inner ? max(1, kTaskElements / g.width) : kOpenHeads;
+    if (heads_inner && g.angles.heads > 1) group_size = min(group_size, tile_tokens(g));
     const auto tasks_in = [&] {
       return x.batch * divide_up(g.length, tile_length) * divide_up(x.heads, group_size);
     };
@@ -68,10 +69,10 @@ class Encoder {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t s = (heads_inner ? o : i) * tile_length, h = (heads_inner ? i : o) * group_size;
       const int64_t tokens = min(tile_length, g.length - s), heads = min(group_size, x.heads - h);
-      if (!fused && !tile.fill(b, s, tokens)) return kBadPosition;
       for (int64_t n = 0; n < (heads_inner ? 1 : heads); ++n) {
-        if (!encode(tensor, {b, s, h + n, heads_inner ? heads : tokens, heads_inner}, streamer))
-          return kBadId;
+        const RowRange range{b, s, h + n, heads_inner ? heads : tokens, heads_inner};
+        if (!fused && !tile.fill(range, x.heads)) return kBadPosition;
+        if (!encode(tensor, range, streamer)) return kBadId;
       }
       if (++i < inner) continue;
       i = 0;
@@ -92,7 +93,7 @@ class Encoder {
     Rows<T> rows{source, static_cast<T*>(io.out[tensor]) + to, tile.position_row(0), range.count};
     rows.in_step = range.along_heads ? x.in_head : x.in_seq;
     rows.out_step = range.along_heads ? x.out_head : x.out_seq;
-    rows.position_row_step = range.along_heads ? 0 : PositionRows::row_size(g);
+    rows.position_row_step = tile.step(range);
     rows.ahead = rows_ahead * rows.in_step * sizeof(T);
     if (g.id_type == kAbsent && !fused && !io.seed) {
       rows.in += at;

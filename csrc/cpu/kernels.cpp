@@ -8,9 +8,9 @@
 
 #define PE_QUOTE(name) #name
 #define PE_JOIN(a, b) a##b
-#define PE_DEFINE(isa)                                              \
-  const Kernels PE_JOIN(kernels_, isa) {                            \
-    PE_QUOTE(isa), encode, embed_backward, norm_rotate, sum_weights \
+#define PE_DEFINE(isa)                                               \
+  const Kernels PE_JOIN(kernels_, isa) {                             \
+    PE_QUOTE(isa), encode, embed_backward, norm_rotate, sum_partials \
   }
 
 namespace pe {

@@ -15,7 +15,7 @@ struct Kernels {
   Status (*encode)(const Geometry&, const Buffers&, int part, int parts);
   Status (*embed_backward)(const EmbedBackward&, Groups, int part, int parts);
   Status (*norm_rotate)(const Norm&, int part, int parts);  // backward too, given gradients
-  void (*sum_weights)(const Norm&, int part, int parts);
+  void (*sum_partials)(const Norm&, int part, int parts);
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512;

@@ -4,10 +4,11 @@
 // that stays in the L1 cache, and accumulates the sums that each row's norm needs. The sums of
 // kLanes rows are reduced together, and a second pass writes the output.
 //
-// The weights' gradient is summed over chunks of tasks that depend on the sizes alone, and then
-// over the chunks, so it does not depend on the number of threads.
+// The gradients of weights and of learned frequencies are summed over chunks of tasks that depend
+// on the sizes alone, and then over the chunks, so they do not depend on the number of threads.
 #pragma once
 
+#include "frequency_gradient.h"
 #include "kernels.h"
 #include "streaming.h"
 
@@ -38,8 +39,9 @@ struct Tasks {
     tiles = divide_up(x.length, tile_length);
     count = x.batch * groups * tiles;
     const int64_t elements = x.batch * x.length * x.heads * a.g.width;
-    const int64_t useful_chunks = elements / max(kChunkElements, 64 * x.weight_rows * a.g.width);
-    const int64_t chunks_that_fit = x.partials ? x.partial_rows / x.weight_rows : kMaxChunks;
+    const int64_t rows_each = max(x.weight_rows, x.freq_partials ? a.g.angles.heads : 1);
+    const int64_t useful_chunks = elements / max(kChunkElements, 64 * rows_each * a.g.width);
+    const int64_t chunks_that_fit = x.partial_rows ? x.partial_rows / rows_each : kMaxChunks;
     while (2 * chunks <= min(min(kMaxChunks, chunks_that_fit), min(useful_chunks, count))) {
       chunks *= 2;
     }
@@ -70,7 +72,7 @@ class NormWorker {
  public:
   static int64_t scratch_size(const Norm& a, const NormTensor& x) {
     const int64_t rows = rows_per_pass(a, x);
-    return Tile::scratch_size(a.g) + (x.weight_rows + rows) * pitch_of(a) +
+    return tile_size(a, x) + (x.weight_rows + rows) * pitch_of(a) +
            (2 * kLanes + 2) * padded(rows) + Streamer<T>::scratch_size(a.g);
   }
 
@@ -82,7 +84,7 @@ class NormWorker {
         width(a.g.width),
         pitch(pitch_of(a)),
         capacity(rows_per_pass(a, x)),
-        weights(memory + Tile::scratch_size(a.g)),
+        weights(memory + tile_size(a, x)),
         rows(weights + x.weight_rows * pitch),
         squares(rows + capacity * pitch),
         dots(squares + kLanes * padded(capacity)),
@@ -105,12 +107,19 @@ class NormWorker {
     for (int64_t n = tasks.chunks * part / parts; n < tasks.chunks * (part + 1) / parts; ++n) {
       float* const sums = x.partials ? x.partials + n * size : nullptr;
       if (sums) std::memset(sums, 0, size * sizeof(float));
+      const FrequencyGradient of_frequencies(a, x, n);
       for_each_range(tasks.count * n / tasks.chunks, tasks.count * (n + 1) / tasks.chunks,
                      [&](const RowRange& range, const float* position_row) {
                        inverse_rotate(range, position_row);
-                       if (!sums) return write_gradients<true, false>(range, sums);
-                       if (!x.out) return write_gradients<false, true>(range, sums);
-                       write_gradients<true, true>(range, sums);
+                       if (a.has_norm) {
+                         find_slopes(range);
+                         if (sums && x.out) write_gradients<true, true>(range, sums);
+                         if (sums && !x.out) write_gradients<false, true>(range, sums);
+                         if (!sums && x.out) write_gradients<true, false>(range, sums);
+                       } else if (x.out) {
+                         copy_gradients(range);
+                       }
+                       if (a.freq_grad) add_frequency_gradient(range, of_frequencies);
                      });
     }
   }
@@ -120,6 +129,10 @@ class NormWorker {
   static int64_t pitch_of(const Norm& a) { return padded(a.g.width); }
   static int64_t rows_per_pass(const Norm& a, const NormTensor& x) {
     return a.across_heads ? x.heads : max(1, min(16, kPassFloats / pitch_of(a)));
+  }
+
+  static int64_t tile_size(const Norm& a, const NormTensor& x) {
+    return Tile::scratch_size(a.g, a.g.angles.heads > 1 ? rows_per_pass(a, x) : 1);
   }
 
   void read_weights() {
@@ -145,15 +158,17 @@ class NormWorker {
       const int64_t s = task % tasks.tiles * tasks.tile_length,
                     h = outer % tasks.groups * tasks.group_size;
       const int64_t tokens = min(tasks.tile_length, x.length - s);
-      tile.fill(b, s, tokens);
       const int64_t past = min(h + tasks.group_size, x.heads);
       if (tasks.along_heads) {
         for (int64_t head = h; head < past; head += capacity) {
-          body(RowRange{b, s, head, min(capacity, past - head), true}, tile.position_row(0));
+          const RowRange range{b, s, head, min(capacity, past - head), true};
+          tile.fill(range, x.heads);
+          body(range, tile.position_row(0));
         }
         continue;
       }
       for (int64_t head = h; head < past; ++head) {
+        tile.fill({b, s, head, tokens, false}, x.heads);
         for (int64_t i = 0; i < tokens; i += capacity) {
           body(RowRange{b, s + i, head, min(capacity, tokens - i), false}, tile.position_row(i));
         }
@@ -227,20 +242,40 @@ class NormWorker {
     find_inv_rms(range.count);
     const auto out = outputs(range);
     Rows<float, T, true> normed{rows, out.first, position_row, range.count, pitch, out.step};
-    normed.position_row_step = range.along_heads ? 0 : PositionRows::row_size(a.g);
+    normed.position_row_step = tile.step(range);
     normed.factors = inv_rms;
     streamer.can_stream(normed) ? streamer.rotate(normed) : rotate_rows(a.g, normed);
   }
 
-  // Leaves the inversely rotated gradient in `rows`, and computes each row's inv_rms and slope.
+  // Leaves the inversely rotated gradient in `rows`.
   void inverse_rotate(const RowRange& range, const float* position_row) {
     const T* const data = static_cast<const T*>(x.grad);
     const auto grad = along(range, data, x.grad_batch, x.grad_seq, x.grad_head);
     Rows<T, float> rotated{grad.first, rows, position_row, range.count, grad.step, pitch};
-    rotated.position_row_step = range.along_heads ? 0 : PositionRows::row_size(a.g);
+    rotated.position_row_step = tile.step(range);
     rotated.ahead = bytes_ahead(grad.step);
     rotate_rows(a.g, rotated);
+  }
 
+  // Without a norm, that is the input's gradient.
+  void copy_gradients(const RowRange& range) const {
+    const auto out = outputs(range);
+    scale_rows(Rows<float, T>{rows, out.first, nullptr, range.count, pitch, out.step},
+               {kCopy, 0, width}, 1.0f);
+  }
+
+  void add_frequency_gradient(const RowRange& range, const FrequencyGradient& gradient) const {
+    const auto in = inputs(range);
+    Rows<T, float> pairs{in.first, nullptr, nullptr, range.count, in.step};
+    pairs.ahead = a.has_norm ? 0 : bytes_ahead(in.step);  // a norm has read them already
+    const auto weight = by_head(range, weights, pitch);
+    if (a.has_norm)
+      return gradient.add<true>(range, pairs, {rows, pitch, weight.first, weight.step, inv_rms});
+    gradient.add<false>(range, pairs, {rows, pitch});
+  }
+
+  // Computes each row's inv_rms and slope.
+  void find_slopes(const RowRange& range) {
     const auto in = inputs(range);
     const auto weight = by_head(range, weights, pitch);
     const uint64_t ahead = bytes_ahead(in.step);
@@ -318,7 +353,12 @@ Status norm_rotate(const Norm& a, int part, int parts) {
 }
 
 // Adds up the chunks' sums. Threads share out the channels.
-void sum_weights(const Norm& a, int part, int parts) {
+void sum_partials(const Norm& a, int part, int parts) {
+  if (a.freq_grad) {
+    const int64_t chunks[] = {Tasks(a, a.tensors[0]).chunks,
+                              a.tensors[1].batch ? Tasks(a, a.tensors[1]).chunks : 0};
+    FrequencyGradient::sum(a, chunks, part, parts);
+  }
   for (const NormTensor& x : a.tensors) {
     if (!x.weight_out) continue;
     const int64_t size = x.weight_rows * a.g.width, chunks = Tasks(a, x).chunks;

@@ -7,7 +7,7 @@
 // not on where a call starts, so a token gets the same bits in every call.
 #pragma once
 
-#include "simd.h"
+#include "table_rows.h"
 
 namespace pe {
 namespace {
@@ -48,9 +48,11 @@ class PositionRows {
  public:
   static constexpr int kBaseSpacing = 16;
 
-  // The floats in one position row. For a rotation, num_freqs cosines and then num_freqs sines.
+  // The floats in one position row. For a rotation, num_freqs cosines and then num_freqs sines,
+  // and those again if a pair's second channel has its own.
   static int64_t row_size(const Geometry& g) {
-    return g.kind == kRotary ? 2 * g.num_freqs : divide_up(g.width, 16) * 16;
+    return g.kind == kRotary ? 2 * g.num_freqs + second_channel_offset(g)
+                             : divide_up(g.width, 16) * 16;
   }
   static int64_t scratch_size(const Geometry& g) { return 2 * g.num_freqs * (kBaseSpacing + 1); }
 
@@ -60,6 +62,10 @@ class PositionRows {
   // False if the position is outside a learned table.
   bool fill(int64_t b, int64_t s, float* out) {
     if (g.kind == kNone) return true;
+    if (g.angles.source != kFromSpec) {
+      fill_heads(b, s, 0, 1, 1, out);
+      return true;
+    }
     const Position p = read_position<kDoubles>(g, io, b, s);
     if (g.kind == kLearned) return copy_table_row(p.whole, out);
     if (g.kind == kNormalized) {
@@ -71,6 +77,29 @@ class PositionRows {
       from_polynomial(b, s, out);
     }
     return true;
+  }
+
+  // For angles that come as tensors: the rows of `count` heads from `first`, of which each `group`
+  // adjacent ones share their angles.
+  void fill_heads(int64_t b, int64_t s, int64_t first, int64_t count, int64_t group, float* out) {
+    Position p[kMaxAxes];
+    if (g.angles.source == kFromFrequencies) read_positions(b, s, p);
+    const int64_t size = row_size(g);
+    int64_t head = first / group, member = first % group;
+    for (int64_t n = 0; n < count; ++n, out += size) {
+      if (n > 0 && member > 0) {
+        std::memcpy(out, out - size, size * sizeof(float));
+      } else if (g.angles.source == kFromTable) {
+        fill_from_table(g, io, b, s, head, out);
+      } else if (g.angles.heads == 1 && g.axes == 1 && p[0].fraction == 0) {
+        emit(out, at_integer(p[0].whole));
+      } else {
+        from_learned(p, head, out);
+      }
+      if (++member < group) continue;
+      member = 0;
+      ++head;
+    }
   }
 
   // The result points into scratch memory, and is valid until the next call.
@@ -124,9 +153,39 @@ class PositionRows {
     return true;
   }
 
+  void read_positions(int64_t b, int64_t s, Position* p) const {
+    for (int axis = 0; axis < g.axes; ++axis) p[axis] = read_position<kDoubles>(g, io, b, s, axis);
+  }
+
+  // The phase that a position's fraction adds.
+  PE_LAMBDA Words phase_of_fraction(Floats fraction, int64_t i) const {
+    Floats turns = fraction * field<Floats>(kRate, i);
+    turns -= (turns + 0x1.8p23f) - 0x1.8p23f;  // drops whole turns
+    turns = turns >= -1.0f && turns <= 1.0f ? turns : Floats{};
+    return (Words) __builtin_convertvector(turns * 0x1p30f, Ints) << 2;
+  }
+
+  // Each axis adds to every pair's angle, by a table of its own.
+  void from_learned(const Position* p, int64_t head, float* out) const {
+    const int64_t axes = g.axes, table_size = kNumFields * g.num_freqs;
+    float one_or_nan = 1;
+    for (int axis = 0; axis < axes; ++axis) one_or_nan += p[axis].fraction * 0.0f;
+    emit(out, [&](int64_t i) PE_LAMBDA {
+      const int64_t first = head * axes * table_size + i;
+      Words total{};
+      for (int64_t axis = 0, at = first; axis < axes; ++axis, at += table_size) {
+        total += phase(p[axis].whole, at);
+        if (p[axis].fraction != 0) total += phase_of_fraction(splat(p[axis].fraction), at);
+      }
+      const Floats gain = field<Floats>(kGain, first) * one_or_nan;
+      const SinCos v = sin_cos(total);
+      return SinCos{v.sin * gain, v.cos * gain};
+    });
+  }
+
   void from_polynomial(int64_t b, int64_t s, float* out) const {
     Position p[kMaxAxes];
-    for (int axis = 0; axis < g.axes; ++axis) p[axis] = read_position<kDoubles>(g, io, b, s, axis);
+    read_positions(b, s, p);
     emit(out, [&](int64_t i) PE_LAMBDA {
       Words whole{};
       Floats fraction{};
@@ -135,11 +194,7 @@ class PositionRows {
         whole = on_axis ? phase(p[axis].whole, i) : whole;
         fraction = on_axis ? splat(p[axis].fraction) : fraction;
       }
-      Floats turns = fraction * field<Floats>(kRate, i);
-      turns -= (turns + 0x1.8p23f) - 0x1.8p23f;  // drops whole turns
-      turns = turns >= -1.0f && turns <= 1.0f ? turns : Floats{};
-      const Words part = (Words) __builtin_convertvector(turns * 0x1p30f, Ints) << 2;
-      const SinCos v = scaled_sin_cos(whole + part, i);
+      const SinCos v = scaled_sin_cos(whole + phase_of_fraction(fraction, i), i);
       return SinCos{fraction == fraction ? v.sin : fraction,
                     fraction == fraction ? v.cos : fraction};
     });
@@ -170,49 +225,6 @@ class PositionRows {
   float* const memory;             // sines and cosines of the base, then of each remainder
   uint64_t base_position = 1;      // not a valid base, so the first token computes its own
   uint32_t cached_remainders = 0;  // a bit for each remainder that is in memory
-};
-
-// The floats of position rows in one tile. A rotation reads twice as many of them as it writes, so
-// its tile must stay in the L1 cache.
-constexpr int64_t kTileFloats = 32768, kRotaryTileFloats = 4096;
-
-int64_t tile_tokens(const Geometry& g) {
-  return max(1, (g.kind == kRotary ? kRotaryTileFloats : kTileFloats) / PositionRows::row_size(g));
-}
-bool varies_by_batch(const Geometry& g) { return g.position_batch != 0 || g.offset_batch != 0; }
-
-// The position rows of up to tile_tokens adjacent positions, cached while tasks ask for the same
-// ones.
-class Tile {
- public:
-  static int64_t scratch_size(const Geometry& g) {
-    return PositionRows::scratch_size(g) + tile_tokens(g) * PositionRows::row_size(g);
-  }
-
-  Tile(const Geometry& g, const Buffers& io, float* memory)
-      : generator(g, io, memory), g(g), first(memory + PositionRows::scratch_size(g)) {}
-
-  // False if a position is outside a learned table.
-  bool fill(int64_t b, int64_t s, int64_t count) {
-    if (!varies_by_batch(g)) b = 0;
-    if (b == cached.b && s == cached.s && count <= cached.count) return true;
-    cached = {b, s, count};
-    for (int64_t i = 0; i < count; ++i) {
-      if (!generator.fill(b, s + i, position_row(i))) return false;
-    }
-    return true;
-  }
-
-  float* position_row(int64_t token) const { return first + token * PositionRows::row_size(g); }
-
-  PositionRows generator;
-
- private:
-  const Geometry& g;
-  float* const first;
-  struct {
-    int64_t b, s, count;
-  } cached{-1};
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "position_rows.h"
+#include "tile.h"
 
 namespace pe {
 namespace {
@@ -11,12 +11,6 @@ namespace {
 constexpr int64_t kOpenHeads = 16;         // output regions that a thread alternates between
 constexpr int64_t kBytesAhead = 2048;      // how far prefetches run ahead of loads
 constexpr int64_t kCachedBytes = 8 << 20;  // a smaller input is likely cached: no prefetch
-
-// `count` rows from (b, s, h), along the heads or the sequence.
-struct RowRange {
-  int64_t b, s, h, count;
-  bool along_heads;
-};
 
 // Reads a row from memory, and prefetches what comes `ahead` bytes later.
 template <class T>
@@ -104,9 +98,15 @@ void add_rows(const AnyRows& rows, int64_t width, float scale, Source source) {
   });
 }
 
-PE_INLINE Pairs rotate_pairs(Pairs x, const float* cos, int64_t num_freqs, int n) {
-  const Floats c = load(cos, n), s = load(cos + num_freqs, n);
-  return {fma(x.first, c, -(x.second * s)), fma(x.second, c, x.first * s)};
+// In a position row, from a pair's cosine to its sine, and to the cosine of its second channel.
+struct CosSinOffsets {
+  int64_t sin, second;
+};
+
+PE_INLINE Pairs rotate_pairs(Pairs x, const float* cos, CosSinOffsets to, int n) {
+  const float* const second = cos + to.second;
+  return {fma(x.first, load(cos, n), -(x.second * load(cos + to.sin, n))),
+          fma(x.second, load(second, n), x.first * load(second + to.sin, n))};
 }
 
 // Calls body(size), with a compile-time constant for the usual head sizes. At those sizes the loop
@@ -119,18 +119,18 @@ PE_INLINE void with_pairs(int64_t size, Body body) {
 }
 
 template <class AnyRows, class Size>
-void rotate_halves(const AnyRows& rows, Segment segment, Size pairs, int64_t num_freqs) {
+void rotate_halves(const AnyRows& rows, Segment segment, Size pairs, CosSinOffsets offsets) {
   rows.each(segment.channel, [=](auto read, auto* out, const float* position_row) PE_LAMBDA {
     const auto rotated = [=](int64_t i, int n) PE_LAMBDA {
       const Pairs x{read(i, n), read(pairs + i, n)};
-      return rotate_pairs(x, position_row + segment.first_freq + i, num_freqs, n);
+      return rotate_pairs(x, position_row + segment.first_freq + i, offsets, n);
     };
     int64_t i = 0;
     for (; i + 2 * kLanes <= pairs; i += 2 * kLanes) {
       const Pairs x = read.both(i), y = read.both(pairs + i);
       const float* const cos = position_row + segment.first_freq + i;
-      const Pairs a = rotate_pairs({x.first, y.first}, cos, num_freqs, kLanes);
-      const Pairs b = rotate_pairs({x.second, y.second}, cos + kLanes, num_freqs, kLanes);
+      const Pairs a = rotate_pairs({x.first, y.first}, cos, offsets, kLanes);
+      const Pairs b = rotate_pairs({x.second, y.second}, cos + kLanes, offsets, kLanes);
       store_both(out + i, a.first, b.first);
       store_both(out + pairs + i, a.second, b.second);
     }
@@ -143,23 +143,23 @@ void rotate_halves(const AnyRows& rows, Segment segment, Size pairs, int64_t num
 }
 
 template <class AnyRows, class Size>
-void rotate_interleaved(const AnyRows& rows, Segment segment, Size pairs, int64_t num_freqs) {
+void rotate_interleaved(const AnyRows& rows, Segment segment, Size pairs, CosSinOffsets offsets) {
   rows.each(segment.channel, [=](auto read, auto* out, const float* position_row) PE_LAMBDA {
     for_each_vector(pairs, [=](int64_t i, int n) PE_LAMBDA {
       store_pairs(
           out + 2 * i,
-          rotate_pairs(read.pairs(2 * i, n), position_row + segment.first_freq + i, num_freqs, n),
-          n);
+          rotate_pairs(read.pairs(2 * i, n), position_row + segment.first_freq + i, offsets, n), n);
     });
   });
 }
 
 template <class AnyRows>
 void rotate_rows(const Geometry& g, const AnyRows& rows) {
+  const CosSinOffsets offsets{g.num_freqs, second_channel_offset(g)};
   for (const Segment* segment = g.segments; segment < g.segments + g.num_segments; ++segment) {
     with_pairs(segment->width / 2, [&](auto pairs) PE_LAMBDA {
-      if (segment->pairing == kHalf) rotate_halves(rows, *segment, pairs, g.num_freqs);
-      if (segment->pairing == kInterleaved) rotate_interleaved(rows, *segment, pairs, g.num_freqs);
+      if (segment->pairing == kHalf) rotate_halves(rows, *segment, pairs, offsets);
+      if (segment->pairing == kInterleaved) rotate_interleaved(rows, *segment, pairs, offsets);
     });
     if (segment->pairing == kCopy) scale_rows(rows, *segment, g.scale);
   }

@@ -27,7 +27,7 @@ struct SharedPositionRow : PositionRowBase {
   PE_METHOD SharedPositionRow(const Geometry& g, const Buffers& io, int channel, int64_t b,
                               int64_t s)
       : position(read_position<kIntegers>(g, io, b, s).whole) {
-    freqs.load(g, io, channel, true);
+    freqs.load(g, io.freqs + channel, true);
   }
 
   PE_METHOD void next(const Geometry&, const Buffers&, int, float* position_row) const {
@@ -44,7 +44,7 @@ struct CountingPositionRow : PositionRowBase {
                                 int64_t s) {
     const uint64_t position = read_offset(g, io, b, s) + s;
     Freqs<V> freqs;
-    freqs.load(g, io, channel, true);
+    freqs.load(g, io.freqs + channel, true);
     PE_UNROLL for (int i = 0; i < V; ++i) {
       increment[i] = uint64_t{freqs.high.words[i]} << 32 | freqs.low.words[i];
       phase[i] = position * increment[i] + (uint64_t{freqs.phase.words[i]} << 32);
@@ -71,7 +71,7 @@ struct GivenPositionRow : PositionRowBase {
       : given(static_cast<const int64_t*>(io.positions) + b * g.position_batch +
               s * g.position_seq),
         offset(read_offset(g, io, b, s)) {
-    freqs.load(g, io, channel, true);
+    freqs.load(g, io.freqs + channel, true);
   }
 
   PE_METHOD void prepare(const Geometry& g, int left) {
@@ -104,7 +104,7 @@ struct GeneralPositionRow : PositionRowBase {
     const int64_t s = next_s++;
     if (g.kind == kSinusoidal) {
       Freqs<V> freqs;
-      freqs.load(g, io, channel, true);
+      freqs.load(g, io.freqs + channel, true);
       freqs.template angles<kDoubles>(g, io, b, s, position_row);
       PE_UNROLL for (int i = 0; i < V; ++i) {
         position_row[i] = freqs.gain[i] * fast_sin(position_row[i]);

@@ -13,6 +13,7 @@ __attribute__((visibility("default"))) int64_t pe_busy_threads = 1 << 16;
 int launch_add(const Geometry&, const Buffers&, const Tiling&, void* stream);
 int launch_rotate(const Geometry&, const Buffers&, const Tiling&, void* stream);
 int launch_embed_backward(const EmbedBackward&, void* stream);
+int launch_convert_frequencies(const Frequencies&, void* stream);
 int launch_sort_ids(const SortIds&, void* stream);
 int launch_narrow_ids(const SortIds&, int32_t* narrowed, void* stream);
 int launch_find_starts(const SortIds&, void* stream);
@@ -33,14 +34,19 @@ static int norm_rotate(const Norm& a, void* stream) {
 static int norm_rotate_backward(const Norm& a, void* stream) {
   const NormTiling tiling = tile(a, pe_busy_threads);
   if (const int status = launch_norm(a, tiling, stream)) return status;
-  return launch_sum_weights(a, tiling, stream);
+  return launch_sum_partials(a, tiling, stream);
 }
 
 PE_EXPORT const Backend* pe_cuda_backend() {
   static const GpuFunctions gpu{launch_sort_ids, launch_narrow_ids, launch_find_starts, upload,
                                 release,         is_capturing,      describe_error};
-  static const Backend backend{
-      "cuda", encode, launch_embed_backward, norm_rotate, norm_rotate_backward, &gpu};
+  static const Backend backend{"cuda",
+                               encode,
+                               launch_embed_backward,
+                               norm_rotate,
+                               norm_rotate_backward,
+                               launch_convert_frequencies,
+                               &gpu};
   return &backend;
 }
 

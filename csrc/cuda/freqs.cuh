@@ -12,9 +12,9 @@ struct Freqs {
   Packet<uint32_t, V> low, high, phase, gain;
   const uint32_t* column;
 
-  PE_METHOD void load(const Geometry& g, const Buffers& io, int freq, bool with_phase) {
+  PE_METHOD void load(const Geometry& g, const uint32_t* first, bool with_phase) {
     const int num_freqs = g.num_freqs;
-    column = io.freqs + freq;
+    column = first;
     low.load(column + kIncrementLow * num_freqs);
     high.load(column + kIncrementHigh * num_freqs);
     gain.load(column + kGain * num_freqs);
@@ -26,6 +26,20 @@ struct Freqs {
     const uint32_t p_low = position, p_high = position >> 32;
     return multiply_high(p_low, low.words[i]) + phase.words[i] + p_low * high.words[i] +
            p_high * low.words[i];
+  }
+
+  static PE_METHOD uint32_t phase_of_fraction(float fraction, float rate) {
+    const float turns = fraction * rate;
+    return to_int((turns - rintf(turns)) * 0x1p32f);
+  }
+
+  // Adds the phases at a position of any type.
+  PE_METHOD void add_phases(const Geometry& g, Position p, uint32_t* phases) const {
+    PE_UNROLL for (int i = 0; i < V; ++i) phases[i] += phase_at(i, p.whole);
+    if (p.fraction == 0) return;
+    Packet<uint32_t, V> rate;
+    rate.load(column + kRate * static_cast<int>(g.num_freqs));
+    PE_UNROLL for (int i = 0; i < V; ++i) phases[i] += phase_of_fraction(p.fraction, rate[i]);
   }
 
   // The angle at an integer position.
@@ -48,9 +62,8 @@ struct Freqs {
           axis_of.words[i] == axis ? p : positions[i];
     }
     PE_UNROLL for (int i = 0; i < V; ++i) {
-      float turns = positions[i].fraction * rate[i];
-      turns -= rintf(turns);
-      const uint32_t total = phase_at(i, positions[i].whole) + to_int(turns * 0x1p32f);
+      const uint32_t total =
+          phase_at(i, positions[i].whole) + phase_of_fraction(positions[i].fraction, rate[i]);
       const float nan_or_zero = positions[i].fraction * 0.0f;
       result[i] = fmaf(static_cast<int32_t>(total), kRadiansPerUnit, nan_or_zero);
     }

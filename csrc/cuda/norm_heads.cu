@@ -10,9 +10,9 @@
 
 namespace pe {
 
-template <class T, SliceLayout kLayout, bool kBackward>
+template <class T, SliceLayout kLayout, bool kBackward, bool kTensors>
 PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
-  using Slice = NormSlice<T, kLayout>;
+  using Slice = NormSlice<T, kLayout, kTensors>;
   constexpr int V = Slice::V, N = Slice::N;
   constexpr int kRows = Slice::template kRows<kBackward>;
   constexpr bool kLoadsAllRows = kRows == kMaxRowsPerThread;  // so one iteration suffices
@@ -24,6 +24,9 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
   const float inv_count = block.work_items.inv_count;
   float weights[N], weight_sums[N] = {};
   slice.load_weights(a, x, block.block_head, weights);
+  const NormWork<kBackward, kTensors> work(a);
+  const int64_t head = kTensors ? angle_head(block.work_items, block.block_head) : 0;
+  if (work.sums_frequencies) shared<FrequencySums<V>>().clear(a.g);
 
   PE_ROLLED for (int round = 0; round < rounds; ++round) {
     const uint64_t work_item = (block.chunk * rounds + round) * blockDim.y + threadIdx.y;
@@ -33,9 +36,9 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     const int64_t h = block.block_head + group * rows_per_thread;
     const int count = !live ? 0 : x.heads - h < rows_per_thread ? x.heads - h : rows_per_thread;
     const NormRows<T> rows(x, b, s, h);
-    float cos[V] = {}, sin[V] = {};
+    float cos[Slice::kAngles] = {}, sin[Slice::kAngles] = {}, angle_grads[V] = {};
     if (!kLoadsAllRows && live && slice.is_rotated) {
-      slice.compute_cos_sin(a.g, a.io, b, s, cos, sin);
+      slice.compute_cos_sin(a.g, a.io, b, s, cos, sin, head);
     }
 
     PE_ROLLED for (int done = 0; done < (kLoadsAllRows ? 1 : rows_per_thread); done += kRows) {
@@ -49,7 +52,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
       }
       // After the rows' loads are issued, so that the two latencies overlap.
       if (kLoadsAllRows && live && slice.is_rotated) {
-        slice.compute_cos_sin(a.g, a.io, b, s, cos, sin);
+        slice.compute_cos_sin(a.g, a.io, b, s, cos, sin, head);
       }
 
       PE_UNROLL for (int r = 0; r < kRows && done + r < rows_per_thread; ++r) {
@@ -62,8 +65,8 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
           PE_UNROLL for (int j = 0; j < N; ++j) weighted[j] = grads[j] * weights[j];
           sums[1] = dot<N>(weighted, values, 0.0f);
         }
-        sum_in_warp<1 + kBackward>(sums, 1, blockDim.x);
-        const float inv_rms = inverse_rms(a, sums[0], inv_count);
+        if (work.has_norm) sum_in_warp<1 + kBackward>(sums, 1, blockDim.x);
+        const float inv_rms = work.has_norm ? inverse_rms(a, sums[0], inv_count) : 1.0f;
         if constexpr (kBackward) {
           const float slope = -(sums[1] * inv_count * inv_rms * inv_rms);
           if (x.partials) {
@@ -71,18 +74,37 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
               weight_sums[j] = fmaf(grads[j], values[j] * inv_rms, weight_sums[j]);
             }
           }
+          if (work.sums_frequencies && done + r < count) {
+            float normed[N];
+            PE_UNROLL for (int j = 0; j < N; ++j) normed[j] = values[j] * inv_rms * weights[j];
+            slice.add_angle_gradients(normed, grads, angle_grads);
+          }
           PE_UNROLL for (int j = 0; j < N; ++j) {
-            values[j] = fmaf(values[j], slope, weighted[j]) * inv_rms;
+            values[j] = work.has_norm ? fmaf(values[j], slope, weighted[j]) * inv_rms : grads[j];
           }
         } else {
           PE_UNROLL for (int j = 0; j < N; ++j) values[j] = values[j] * inv_rms * weights[j];
           slice.rotate(values, cos, sin);
         }
-        if (done + r < count && rows.out) slice.store(rows.out + (done + r) * x.out_head, values);
+        if (done + r < count && rows.out && work.writes) {
+          slice.store(rows.out + (done + r) * x.out_head, values);
+        }
       }
     }
+    if (work.sums_frequencies && live) {
+      shared<FrequencySums<V>>().template add<Slice::kPositions>(a.g, a.io, b, s, angle_grads);
+    }
   }
-  if (kBackward && x.partials) {
+  PE_ROLLED for (int axis = 0; work.sums_frequencies && axis < FrequencySums<V>::count(a.g);
+                 ++axis) {
+    float sums[V];
+    shared<FrequencySums<V>>().get(axis, sums);
+    sum_in_block<V>(sums, blockDim.x);
+    if (threadIdx.y == 0 && slice.active && slice.is_rotated) {
+      FrequencySums<V>::store(a.g, slice, x.freq_partials, block.index, axis, sums, false);
+    }
+  }
+  if (kBackward && x.partials && work.writes) {
     sum_in_block<N>(weight_sums, blockDim.x);
     if (threadIdx.y == 0 && slice.active) {
       slice.store(x.partials + block.index * a.g.width, weight_sums);
@@ -92,9 +114,9 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
 
 template <bool kBackward>
 struct Heads {
-  template <class T, SliceLayout kLayout>
+  template <class T, SliceLayout kLayout, bool kTensors>
   static auto of() {
-    return norm_heads<T, kLayout, kBackward>;
+    return norm_heads<T, kLayout, kBackward, kTensors>;
   }
 };
 

@@ -1,15 +1,15 @@
 // What the kernels of norm_rotate share.
 #pragma once
 
-#include "norm_tiling.h"
+#include "frequency_sums.cuh"
 #include "reduce.cuh"
 #include "row_slices.cuh"
 
 namespace pe {
 
-template <class T, SliceLayout kLayout>
-struct NormSlice : RowSlice<T, kLayout> {
-  static constexpr int V = RowSlice<T, kLayout>::V, N = RowSlice<T, kLayout>::N;
+template <class T, SliceLayout kLayout, bool kTensors>
+struct NormSlice : RowSlice<T, kLayout, kTensors> {
+  static constexpr int V = RowSlice<T, kLayout, kTensors>::V, N = RowSlice<T, kLayout, kTensors>::N;
 
   // Rows loaded at once: the maximum for which the registers of three blocks of norm_heads still
   // fit on a multiprocessor.
@@ -19,7 +19,7 @@ struct NormSlice : RowSlice<T, kLayout> {
                                                        : 8;
 
   PE_METHOD NormSlice(const Norm& a, const NormTiling& tiling, int slice)
-      : RowSlice<T, kLayout>(a.g, slice, tiling.grid.num_slices) {}
+      : RowSlice<T, kLayout, kTensors>(a.g, slice, tiling.grid.num_slices) {}
 
   // Loads the weights with weight_offset added, or ones if there is no weight.
   PE_METHOD void load_weights(const Norm& a, const NormTensor& x, int64_t head,
@@ -78,6 +78,19 @@ struct NormBlock {
   }
 };
 
+// What a kernel does beside its input's gradient, or in its place. Only learned frequencies vary
+// it.
+template <bool kBackward, bool kTensors>
+struct NormWork {
+  bool has_norm, sums_frequencies;
+  bool writes;  // false in a block that is there for further axes of the frequencies
+
+  PE_METHOD NormWork(const Norm& a)
+      : has_norm(!(kBackward && kTensors) || a.has_norm),
+        sums_frequencies(kBackward && kTensors && a.freq_grad),
+        writes(!(kBackward && kTensors) || blockIdx.y == 0) {}
+};
+
 // The rows at (b, s, h) of the input, gradient and output of q or k. A pointer whose tensor is
 // absent must not be used.
 template <class T>
@@ -105,23 +118,27 @@ PE_INLINE float inverse_rms(const Norm& a, float squares, float inv_count) {
   return square < kSmallestSquare ? 0.0f : inverse_root(square);
 }
 
-// Launches the kernel that Choice::of<T, kForm>() gives.
+template <class Choice, class T, bool kTensors>
+auto choose_layout(const NormTiling& tiling) {
+  if (!tiling.vectorized) return Choice::template of<T, kElementwise, kTensors>();
+  if (tiling.pairing == kInterleaved)
+    return Choice::template of<T, kInterleavedPackets, kTensors>();
+  return Choice::template of<T, kHalfPackets, kTensors>();
+}
+
+// Launches the kernel that Choice::of<T, kLayout, kTensors>() gives.
 template <class Choice>
 int launch_norm(const Norm& a, const NormTiling& tiling, void* stream) {
   return with_type(a.g.type, [&](auto element) {
     using T = decltype(element);
-    auto kernel = Choice::template of<T, kElementwise>();
-    if (tiling.vectorized && tiling.pairing == kInterleaved) {
-      kernel = Choice::template of<T, kInterleavedPackets>();
-    } else if (tiling.vectorized) {
-      kernel = Choice::template of<T, kHalfPackets>();
-    }
+    const auto kernel = a.g.angles.source == kFromSpec ? choose_layout<Choice, T, false>(tiling)
+                                                       : choose_layout<Choice, T, true>(tiling);
     return launch_grid(kernel, tiling.grid, stream, a, tiling);
   });
 }
 
 int launch_norm_heads(const Norm&, const NormTiling&, void* stream);
 int launch_norm_tokens(const Norm&, const NormTiling&, void* stream);
-int launch_sum_weights(const Norm&, const NormTiling&, void* stream);
+int launch_sum_partials(const Norm&, const NormTiling&, void* stream);
 
 }  // namespace pe

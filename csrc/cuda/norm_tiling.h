@@ -9,16 +9,18 @@
 
 namespace pe {
 
-constexpr int kMaxTokens = 8;  // that a block of norm_tokens takes at once
+constexpr int kMaxTokens = 8,
+              kMaxTokensWithTensors = 4;  // that a block of norm_tokens takes at once
+constexpr int kAxesPerBlock = 4;          // whose frequencies' gradient a block sums
 
 // The blocks of q or of k are numbered through (chunk, block_head). A block loops `rounds` times to
 // cover the work items of its chunk.
 struct NormWorkItems : WorkItems {
   Divisor blocks_per_chunk;  // 1, unless each block keeps to one head
   int64_t rounds;
-  int64_t rows_per_thread;  // heads in norm_heads, or tokens in norm_tokens
-  int64_t partial_rows;     // rows of partial sums that the blocks write
-  float inv_count;          // 1 / the number of channels in a mean
+  int64_t rows_per_thread;         // heads in norm_heads, or tokens in norm_tokens
+  int64_t chunks, rows_per_chunk;  // of partial sums
+  float inv_count;                 // 1 / the number of channels in a mean
 };
 
 struct NormTiling {
@@ -49,6 +51,7 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
   Grid& grid = tiling.grid = {0, 1, 1, kThreads, count_slices(a.g, packet)};
   while (grid.threads_x < min(grid.num_slices, kThreads)) grid.threads_x *= 2;
   grid.threads_y = kThreads / grid.threads_x;
+  if (a.freq_grad) grid.blocks_y = divide_up(a.g.axes, kAxesPerBlock);
   tiling.by_tokens = a.across_heads || grid.num_slices > kWarp;
 
   int64_t rows = 0;
@@ -58,13 +61,15 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
     NormWorkItems& work_items = tiling.work_items[n];
     work_items.first_block = grid.blocks_x;
     if (x.batch == 0) continue;
-    int64_t blocks_per_chunk = x.weight_rows, steps = x.length, groups = 1,
-            work_items_per_round = grid.threads_y;
+    int64_t blocks_per_chunk = a.g.angles.heads > 1 ? x.heads : x.weight_rows;
+    int64_t steps = x.length, groups = 1, work_items_per_round = grid.threads_y;
     work_items.rows_per_thread = 1;
     if (tiling.by_tokens) {
       if (a.across_heads) blocks_per_chunk = 1;
       groups = a.across_heads ? 1 : x.heads / blocks_per_chunk;
-      work_items.rows_per_thread = min(kMaxTokens, grid.threads_y);
+      const int64_t max_tokens =
+          a.g.angles.source == kFromSpec ? kMaxTokens : kMaxTokensWithTensors;
+      work_items.rows_per_thread = a.g.angles.heads > 1 ? 1 : min(max_tokens, grid.threads_y);
       steps = divide_up(x.length, work_items.rows_per_thread);
       work_items_per_round = 1;
     } else if (blocks_per_chunk == 1) {
@@ -73,16 +78,17 @@ static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
       work_items.rows_per_thread = divide_up(x.heads, groups);
     }
     order_work_items(&work_items, x.batch, steps, groups, x.out_head < x.out_seq, 64);
+    group_heads(&work_items, a.g, x.heads);
     work_items.inv_count = 1.0f / (a.g.width * (a.across_heads ? x.heads : 1));
     work_items.blocks_per_chunk = divisor(blocks_per_chunk, 64);
 
-    // A chunk's partial sums of the weight's gradient take a row of scratch, or one for each head.
-    const int64_t rows_per_chunk = a.across_heads ? x.heads : blocks_per_chunk;
+    // A chunk's partial sums take a row of scratch, or one for each head.
+    work_items.rows_per_chunk = a.across_heads ? x.heads : blocks_per_chunk;
     const int64_t rounds = divide_up(work_items.count, work_items_per_round);
-    work_items.rounds = x.partials ? divide_up(rounds, x.partial_rows / rows_per_chunk) : 1;
-    const int64_t chunks = divide_up(rounds, work_items.rounds);
-    work_items.partial_rows = chunks * rows_per_chunk;
-    grid.blocks_x += chunks * blocks_per_chunk;
+    const int64_t chunks_that_fit = x.partial_rows / work_items.rows_per_chunk;
+    work_items.rounds = x.partial_rows ? divide_up(rounds, chunks_that_fit) : 1;
+    work_items.chunks = divide_up(rounds, work_items.rounds);
+    grid.blocks_x += work_items.chunks * blocks_per_chunk;
   }
   return tiling;
 }

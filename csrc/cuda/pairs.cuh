@@ -13,8 +13,9 @@ struct PairSlice {
   // For each packet, the channels from its start to the end of the range that it may hold. That is
   // its half of the segment, or all of an interleaved one. May be negative.
   int counts[2];
-  int first_freqs[2];  // the frequency index at which each half of its pairs starts
-  int last_freq;       // the last frequency index of its segment
+  int first_freqs[2];   // the frequency index at which each half of its pairs starts
+  int last_freq;        // the last frequency index of its segment
+  int segment_channel;  // the first channel of its segment
   bool is_rotated, interleaved;
 };
 
@@ -30,6 +31,7 @@ PE_INLINE PairSlice find_slice(const Geometry& g, int slice) {
   const int pairing = g.segments[r].pairing, channel = g.segments[r].channel;
   const int width = g.segments[r].width, first_freq = g.segments[r].first_freq;
   PairSlice found;
+  found.segment_channel = channel;
   found.is_rotated = pairing != kCopy;
   found.interleaved = pairing == kInterleaved;
   const int apart = found.interleaved ? num_slices * V : (width + 1) >> 1;
@@ -62,7 +64,8 @@ PE_INLINE void compute_cos_sin(const Geometry& g, const Buffers& io, int64_t b, 
   PE_UNROLL for (int first = 0; first < V; first += kPiece) {
     const int freq = slice.first_freqs[first / kHalfSlice] + first % kHalfSlice;
     Freqs<kPiece> freqs;
-    freqs.load(g, io, kElementwise && freq > slice.last_freq ? slice.last_freq : freq, false);
+    freqs.load(g, io.freqs + (kElementwise && freq > slice.last_freq ? slice.last_freq : freq),
+               false);
     float angles[kPiece];
     if constexpr (kPositions != kIntegers) freqs.template angles<kPositions>(g, io, b, s, angles);
     PE_UNROLL for (int i = 0; i < kPiece; ++i) {
@@ -79,14 +82,20 @@ PE_INLINE void compute_cos_sin(const Geometry& g, const Buffers& io, int64_t b, 
   }
 }
 
+// The cosines, or the sines, that a slice holds. With angles from tensors, each channel has its
+// own.
+template <int V, bool kTensors>
+constexpr int kNumAngles = kTensors ? 2 * V : V;
+
 // `y` holds the first packet and then the second.
-template <int V, bool kIsInterleaved>
+template <int V, bool kIsInterleaved, bool kTensors>
 PE_INLINE void rotate_pairs(float* y, const float* cos, const float* sin) {
   PE_UNROLL for (int i = 0; i < V; ++i) {
     const int first = kIsInterleaved ? 2 * i : i, second = kIsInterleaved ? 2 * i + 1 : V + i;
     const float u = y[first], v = y[second];
     y[first] = fmaf(u, cos[i], -(v * sin[i]));
-    y[second] = fmaf(v, cos[i], u * sin[i]);
+    const int other = kTensors ? V + i : i;
+    y[second] = fmaf(v, cos[other], u * sin[other]);
   }
 }
 

@@ -1,7 +1,7 @@
 // A channel slice of pairs that loads, rotates and stores its part of a row.
 #pragma once
 
-#include "pairs.cuh"
+#include "tensor_angles.cuh"
 
 namespace pe {
 
@@ -19,9 +19,11 @@ struct Fragment {
   }
 };
 
-template <class T, SliceLayout kLayout>
+// With kTensors, the angles come as tensors.
+template <class T, SliceLayout kLayout, bool kTensors = false>
 struct RowSlice : PairSlice {
-  static constexpr int V = kPacketSize<T>, N = 2 * V;
+  static constexpr int V = kPacketSize<T>, N = 2 * V, kAngles = kNumAngles<V, kTensors>;
+  static constexpr Positions kPositions = kLayout == kElementwise ? kDoubles : kFloats;
   bool active;
 
   PE_METHOD RowSlice(const Geometry& g, int slice, int num_slices)
@@ -56,18 +58,35 @@ struct RowSlice : PairSlice {
     }
   }
 
+  PE_METHOD bool is_interleaved() const {
+    return kLayout == kElementwise ? interleaved : kLayout == kInterleavedPackets;
+  }
+
+  // `head` is an angle_head.
   PE_METHOD void compute_cos_sin(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
-                                 float* cos, float* sin) const {
-    constexpr Positions kPositions = kLayout == kElementwise ? kDoubles : kFloats;
-    pe::compute_cos_sin<V, kPositions, kLayout == kElementwise>(g, io, b, s, *this, cos, sin);
+                                 float* cos, float* sin, int64_t head = 0) const {
+    if constexpr (kTensors) {
+      tensor_cos_sin<V, kPositions, kLayout == kElementwise>(g, io, b, s, head, *this,
+                                                             is_interleaved(), cos, sin);
+    } else {
+      pe::compute_cos_sin<V, kPositions, kLayout == kElementwise>(g, io, b, s, *this, cos, sin);
+    }
   }
 
   PE_METHOD void rotate(float* values, const float* cos, const float* sin) const {
     if (!is_rotated) return;
-    if (kLayout == kElementwise ? interleaved : kLayout == kInterleavedPackets) {
-      pe::rotate_pairs<V, true>(values, cos, sin);
+    if (is_interleaved()) {
+      pe::rotate_pairs<V, true, kTensors>(values, cos, sin);
     } else {
-      pe::rotate_pairs<V, false>(values, cos, sin);
+      pe::rotate_pairs<V, false, kTensors>(values, cos, sin);
+    }
+  }
+
+  // Adds the gradient of each pair's angle, given what went into the rotation and its gradient.
+  PE_METHOD void add_angle_gradients(const float* x, const float* grads, float* sums) const {
+    PE_UNROLL for (int i = 0; i < V; ++i) {
+      sums[i] += is_interleaved() ? fmaf(x[2 * i], grads[2 * i + 1], -(x[2 * i + 1] * grads[2 * i]))
+                                  : fmaf(x[i], grads[V + i], -(x[V + i] * grads[i]));
     }
   }
 };

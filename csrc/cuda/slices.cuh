@@ -93,7 +93,7 @@ struct RowCursor {
   const T* source;
   T* out;
   uint64_t id_at;
-  Index in_step, out_step, b, s;
+  Index in_step, out_step, b, s, h;
   int left;
   bool bad_id = false;
 
@@ -110,7 +110,7 @@ struct RowCursor {
     const Index inner = divide(b, work_items.inner), middle = divide(b, work_items.middle);
     const Index rows_per_thread = static_cast<uint32_t>(tiling.rows_per_thread);
     const bool heads_inner = static_cast<int>(work_items.heads_inner);
-    Index h = heads_inner ? inner : middle;
+    h = heads_inner ? inner : middle;
     s = heads_inner ? middle : inner;
     if constexpr (kAlongSeq) {
       s *= rows_per_thread;

@@ -1,6 +1,8 @@
-// Adds up the partial sums of both weights' gradients, in one launch and a fixed order.
+// Adds up the partial sums of the gradients of both weights and of the frequencies, in one launch
+// and a fixed order.
 //
-// threadIdx.x indexes a weight's entries. Each entry's partial sums are divided along threadIdx.y.
+// threadIdx.x indexes a gradient's entries. Each entry's partial sums are divided along
+// threadIdx.y.
 
 #include "norm_slices.cuh"
 
@@ -15,37 +17,79 @@ struct WeightSums {
   int64_t type, entries, rows, first_block;
 };
 
-struct BothSums {
-  WeightSums tensors[2];
+// Of q or of k, as (chunks, heads, group, axes, pairs).
+struct FrequencyPartials {
+  const float* partials;
+  int64_t chunks, group;
 };
 
-PE_KERNEL sum_weights(PE_ARGUMENT BothSums both) {
-  const WeightSums& x = both.tensors[blockIdx.x >= both.tensors[1].first_block];
-  const int64_t entry = (blockIdx.x - x.first_block) * kEntries + threadIdx.x;
-  float total = 0;
-  PE_ROLLED for (int64_t first = threadIdx.y; first < x.rows; first += kLoads * blockDim.y) {
+struct AllSums {
+  WeightSums weights[2];
+  FrequencyPartials frequencies[2];
+  float* freq_grad;
+  int64_t axes, heads, pairs, adds, first_frequency_block;
+};
+
+// Adds this thread's share of `rows` values that lie `stride` apart.
+PE_INLINE void add_rows(const float* first_row, int64_t rows, int64_t stride, float* total) {
+  PE_ROLLED for (int64_t first = threadIdx.y; first < rows; first += kLoads * blockDim.y) {
     float parts[kLoads] = {};
     PE_UNROLL for (int r = 0; r < kLoads; ++r) {
       const int64_t row = first + r * blockDim.y;
-      if (row < x.rows && entry < x.entries) parts[r] = x.partials[row * x.entries + entry];
+      if (row < rows) parts[r] = first_row[row * stride];
     }
-    PE_UNROLL for (int r = 0; r < kLoads; ++r) total += parts[r];
+    PE_UNROLL for (int r = 0; r < kLoads; ++r)* total += parts[r];
   }
+}
+
+PE_INLINE void sum_weight(const WeightSums& x) {
+  const int64_t entry = (blockIdx.x - x.first_block) * kEntries + threadIdx.x;
+  float total = 0;
+  if (entry < x.entries) add_rows(x.partials + entry, x.rows, x.entries, &total);
   sum_in_block<1>(&total, kEntries);
   if (threadIdx.y == 0 && entry < x.entries) store_as<1>(x.type, x.out, entry, &total);
 }
 
-int launch_sum_weights(const Norm& a, const NormTiling& tiling, void* stream) {
-  BothSums both{};
+PE_INLINE void sum_frequencies(const AllSums& all) {
+  const int64_t entry = (blockIdx.x - all.first_frequency_block) * kEntries + threadIdx.x;
+  const int64_t row_size = all.axes * all.pairs, head = entry / row_size, within = entry % row_size;
+  float total = 0;
+  PE_ROLLED for (int n = 0; n < 2 && head < all.heads; ++n) {
+    const FrequencyPartials& x = all.frequencies[n];
+    PE_ROLLED for (int64_t member = 0; member < x.group; ++member) {
+      add_rows(x.partials + (head * x.group + member) * row_size + within, x.chunks,
+               all.heads * x.group * row_size, &total);
+    }
+  }
+  sum_in_block<1>(&total, kEntries);
+  if (threadIdx.y != 0 || head >= all.heads) return;
+  float& out =
+      all.freq_grad[(within / all.pairs * all.heads + head) * all.pairs + within % all.pairs];
+  out = all.adds ? out + total : total;
+}
+
+PE_KERNEL sum_partials(PE_ARGUMENT AllSums all) {
+  if (blockIdx.x >= all.first_frequency_block) return sum_frequencies(all);
+  sum_weight(all.weights[blockIdx.x >= all.weights[1].first_block]);
+}
+
+int launch_sum_partials(const Norm& a, const NormTiling& tiling, void* stream) {
+  AllSums all{
+      {}, {}, a.freq_grad, a.g.axes, a.g.angles.heads, a.g.angles.pairs, a.adds_to_freq_grad};
   Grid grid{0, 1, kEntries, kThreads / kEntries};
   for (int n = 0; n < 2; ++n) {
     const NormTensor& x = a.tensors[n];
+    const NormWorkItems& work_items = tiling.work_items[n];
     const int64_t entries = x.weight_out ? x.weight_rows * a.g.width : 0;
-    const int64_t rows = tiling.work_items[n].partial_rows / x.weight_rows;
-    both.tensors[n] = {x.partials, x.weight_out, x.weight_type, entries, rows, grid.blocks_x};
+    const int64_t rows = work_items.chunks * work_items.rows_per_chunk / x.weight_rows;
+    all.weights[n] = {x.partials, x.weight_out, x.weight_type, entries, rows, grid.blocks_x};
+    all.frequencies[n] = {x.freq_partials, work_items.chunks,
+                          work_items.rows_per_chunk / all.heads};
     grid.blocks_x += divide_up(entries, kEntries);
   }
-  return grid.blocks_x ? launch_grid(sum_weights, grid, stream, both) : kOk;
+  all.first_frequency_block = grid.blocks_x;
+  if (a.freq_grad) grid.blocks_x += divide_up(all.axes * all.heads * all.pairs, kEntries);
+  return grid.blocks_x ? launch_grid(sum_partials, grid, stream, all) : kOk;
 }
 
 }  // namespace pe

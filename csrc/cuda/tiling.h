@@ -29,6 +29,7 @@ struct Divisor {
 struct WorkItems {
   int64_t count, first_block, heads_inner;
   Divisor middle, inner;
+  Divisor angle_group;  // the adjacent heads that share angles, if those come as tensors
 };
 
 struct Tiling {
@@ -75,7 +76,8 @@ static inline bool fits_fast_path(const Geometry& g, const Buffers& io, bool alo
     size_bits |= x.in_batch | x.in_seq | x.in_head | x.batch * x.heads * g.length;
   }
   const bool is_floating = g.position_type == kFloat32 || g.position_type == kFloat64;
-  if (g.axes > 1 || is_floating || size_bits >= 1 << 29) return false;
+  if (g.axes > 1 || is_floating || g.angles.source != kFromSpec || size_bits >= 1 << 29)
+    return false;
   if (g.kind == kRotary) return g.id_type == kAbsent && g.scale == 1 && !io.scales;
   if (along_seq && (g.offset_seq != 0 || g.position_type == kInt32)) return false;
   return g.kind == kSinusoidal && g.unit_gain && g.unencoded_id < 0 && g.id_type != kInt32;
@@ -118,6 +120,11 @@ static inline void order_work_items(WorkItems* work_items, int64_t batch, int64_
   work_items->inner = divisor(heads_inner ? groups : steps, bits);
 }
 
+static inline void group_heads(WorkItems* work_items, const Geometry& g, int64_t heads) {
+  if (g.angles.source == kFromSpec || heads == 0) return;
+  work_items->angle_group = divisor(heads / g.angles.heads, 64);
+}
+
 static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_threads) {
   Tiling tiling{};
   const int64_t packet = 16 / element_size(g.type);
@@ -135,6 +142,11 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
   int64_t rows = 0;
   for (const TensorDesc& x : g.tensors) rows += x.batch * x.heads * g.length;
   tiling.rows_per_thread = choose_rows_per_thread(num_slices * rows, busy_threads);
+  for (const TensorDesc& x : g.tensors) {  // a thread's heads must share their angles
+    while (g.angles.heads > 1 && x.heads / g.angles.heads % tiling.rows_per_thread != 0) {
+      tiling.rows_per_thread /= 2;
+    }
+  }
 
   tiling.grid = grid_for(num_slices, 0);
   const int bits = tiling.fast_path ? 32 : 64;
@@ -145,6 +157,7 @@ static inline Tiling tile(const Geometry& g, const Buffers& io, int64_t busy_thr
         max(1, tiling.along_seq ? x.heads : divide_up(x.heads, tiling.rows_per_thread));
     WorkItems& work_items = tiling.work_items[n];
     order_work_items(&work_items, x.batch, steps, groups, x.out_head < x.out_seq, bits);
+    group_heads(&work_items, g, x.heads);
     work_items.first_block = tiling.grid.blocks_x;
     tiling.grid.blocks_x += divide_up(work_items.count, tiling.grid.threads_y);
   }

@@ -16,9 +16,11 @@ namespace {
 #define PE_ROWS                                                        \
   "Tensor? scales, Tensor? seed, Tensor? token_numbers, " PE_POSITIONS \
   ", float scale, float dropout"
-#define PE_Q_AND_K "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight"
-#define PE_NORM "float eps, float weight_offset, bool across_heads"
-#define PE_ROPE PE_Q_AND_K ", " PE_POSITIONS ", " PE_NORM ", bool norm, bool inverse"
+#define PE_Q_AND_K                                                                              \
+  "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? frequencies, Tensor? cos, " \
+  "Tensor? sin"
+#define PE_NORM "float eps, float weight_offset, bool across_heads, bool norm"
+#define PE_ROPE PE_Q_AND_K ", " PE_POSITIONS ", " PE_NORM ", bool inverse"
 
 template <void (*kKernel)(StableIValue*)>
 void boxed(StableIValue* values, uint64_t, uint64_t) {
@@ -39,7 +41,7 @@ constexpr struct {
     {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", boxed<ops::rope>},
     {"_rope_out(" PE_ROPE ", Tensor(a!)[] out) -> ()", boxed<ops::rope_out>},
     {"_rope_backward(" PE_Q_AND_K ", Tensor q_grad, Tensor? k_grad, " PE_POSITIONS ", " PE_NORM
-     ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+     ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
      boxed<ops::rope_backward>},
 };
 

@@ -55,18 +55,21 @@ void rope_backward(StableIValue* values) {
   k.grad = stack.optional_tensor("k_grad");
   call.at.emplace(&stack);
   call.take_norm_options(&stack);
-  const auto mask = stack.flags<4>();  // for q, k, q_weight and k_weight
+  const auto mask = stack.flags<5>();  // for q, k, q_weight, k_weight and frequencies
 
   const auto spec = find_spec(call.at->spec.view());
   check(call, *spec);
-  if (mask.size != 4) refuse("output_mask must have 4 entries, got " + std::to_string(mask.size));
+  if (!call.norm && !call.frequencies) refuse("norm must be True without frequencies, got False");
+  if (mask.size != 5) refuse("output_mask must have 5 entries, got " + std::to_string(mask.size));
+  const bool wants_frequencies = mask.entries[4];
   const Device device(q.in);
   for (int n = 0; n < 2; ++n) {
     Tensors& x = n ? k : q;
     const bool wants_input = mask.entries[n], wants_weight = mask.entries[2 + n];
     if (bool(x.in) != bool(x.grad)) refuse("k_grad must be given exactly when k is");
-    if (bool(x.in) != (wants_input || wants_weight) || (wants_weight && !x.weight)) {
-      refuse("output_mask must ask for a gradient of each input or its weight, and for no other");
+    if ((x.in && !(wants_input || wants_weight || wants_frequencies)) || (wants_input && !x.in) ||
+        (wants_weight && !x.weight) || (wants_frequencies && !call.frequencies)) {
+      refuse("output_mask must ask for a gradient that each input has a part in, and for no other");
     }
     if (!x.in) continue;
     x.grad.check(x.in);
@@ -77,9 +80,13 @@ void rope_backward(StableIValue* values) {
       x.weight_out = x.in.new_empty(x.weight.dim, x.weight.sizes, kRowMajor, x.weight.dtype);
     }
   }
+  if (wants_frequencies) {
+    const Tensor& given = call.frequencies;
+    call.frequencies_out = q.in.new_empty(given.dim, given.sizes, kRowMajor, given.dtype);
+  }
   const HugePages for_q(q.out), for_k(k.out);
   run(call, *spec, device);
-  for (Tensor* each : {&q.out, &k.out, &q.weight_out, &k.weight_out}) {
+  for (Tensor* each : {&q.out, &k.out, &q.weight_out, &k.weight_out, &call.frequencies_out}) {
     *values++ = release_optional(*each);
   }
 }

@@ -6,6 +6,8 @@
 
 namespace pe::ops {
 
+constexpr int64_t kMaxNormChannels = 16384;  // under one mean, or beside learned frequencies
+
 // q or k, with all that belongs to it. In backward, `out` is the gradient of `in`.
 struct Tensors {
   Tensor in, weight, grad, out, weight_out;
@@ -15,6 +17,8 @@ struct Tensors {
 
 struct RopeCall {
   Tensors q, k;
+  Tensor frequencies, cos, sin;
+  Tensor frequency_tables, frequencies_out;  // the last is their gradient
   std::optional<PositionArguments> at;
   bool norm = true, across_heads = false, inverse = false, given_out = false;
   double eps = 0, weight_offset = 0;
@@ -24,12 +28,17 @@ struct RopeCall {
     k.in = stack->optional_tensor("k");
     q.weight = stack->optional_tensor("q_weight");
     k.weight = stack->optional_tensor("k_weight");
+    frequencies = stack->optional_tensor("frequencies");
+    cos = stack->optional_tensor("cos");
+    sin = stack->optional_tensor("sin");
   }
 
   void take_norm_options(Stack* stack) {
     eps = stack->real();
     weight_offset = stack->real();
     across_heads = stack->flag();
+    norm = stack->flag();
+    if (!norm) q.in.name = "x";
   }
 
   // The arguments of `rope`.
@@ -37,9 +46,16 @@ struct RopeCall {
     take_inputs(stack);
     at.emplace(stack);
     take_norm_options(stack);
-    norm = stack->flag();
     inverse = stack->flag();
-    if (!norm) q.in.name = "x";
+  }
+
+  bool table_broadcasts() const { return cos && cos.dim == q.in.dim; }
+  // The caller's. Such a table needs none, and then it is the last dim along which the table
+  // varies.
+  std::optional<int64_t> seq_dim() const;
+  // Whether q is (tokens, heads, channels).
+  bool is_packed(const Spec& spec, const TokenDims& dims) const {
+    return q.in.dim == 3 && dims.seq == 0 && !at->are_per_row(spec, dims);
   }
 };
 
@@ -47,6 +63,15 @@ struct RopeCall {
 void check(const RopeCall& call, const Spec& spec);
 // Of the outputs that the caller gave. It notes which are their inputs.
 void check_outputs(RopeCall& call);
+
+// That the spec's source is given, and then that it fits the inputs.
+void check_sources(const RopeCall& call, const Spec& spec);
+void check_angles(const RopeCall& call, const Spec& spec, const TokenDims& dims);
+// The frequency tables of learned frequencies.
+Tensor convert_frequencies(const RopeCall& call, const Spec& spec, const Device& device);
+// For a spec whose source is a tensor.
+void describe_angles(Geometry* g, Buffers* io, const RopeCall& call, const Spec& spec,
+                     const TokenDims& dims);
 
 // For a checked call that has its outputs.
 void run(RopeCall& call, CachedSpec& spec, const Device& device);

@@ -6,8 +6,6 @@
 namespace pe::ops {
 namespace {
 
-constexpr int64_t kMaxNormChannels = 16384;  // under one mean
-
 void check_k(const RopeCall& call, const Spec& spec, const TokenDims& dims) {
   const Tensor &q = call.q.in, &k = call.k.in;
   k.check(q);
@@ -15,8 +13,8 @@ void check_k(const RopeCall& call, const Spec& spec, const TokenDims& dims) {
   k.require(spec.start || k.width() == q.width(), "have the channels of q");
   if (spec.kind == kNone) return;
   spec.check_width(k);
-  // In packed (tokens, heads, channels) input, the would-be batch dim holds the heads.
-  const bool is_packed = q.dim == 3 && dims.seq == 0 && !call.at->are_per_row(spec, dims);
+  if (call.table_broadcasts() && !call.at->seq_dim) return;
+  const bool is_packed = call.is_packed(spec, dims);  // then the would-be batch dim holds the heads
   k.require(k.sizes[dims.seq] == q.sizes[dims.seq] &&
                 (is_packed || size_at(k, dims.batch) == size_at(q, dims.batch)),
             "have the batch and length of q");
@@ -49,8 +47,8 @@ void check_out(const Tensors& x) {
 void check_overlap(const RopeCall& call, Tensors& x) {
   x.is_in_place = x.out.data() == x.in.data() && x.out.strides == x.in.strides;
   const Tensors &q = call.q, &k = call.k;
-  for (const Tensor* other :
-       {&k.out, &q.in, &k.in, &q.weight, &k.weight, &call.at->positions, &call.at->offsets}) {
+  for (const Tensor* other : {&k.out, &q.in, &k.in, &q.weight, &k.weight, &call.at->positions,
+                              &call.at->offsets, &call.frequencies, &call.cos, &call.sin}) {
     if (other == &x.out || (other == &x.in && x.is_in_place) || !overlaps(x.out, *other)) continue;
     refuse(std::string(x.out.name) + " must be " + x.in.name +
            " itself or overlap no other argument, got one that overlaps " + other->name);
@@ -66,8 +64,9 @@ void check(const RopeCall& call, const Spec& spec) {
   if (spec.kind != kRotary && !(call.norm && spec.kind == kNone)) {
     refuse("spec must be a rotation, or with a norm none");
   }
+  check_sources(call, spec);
   const bool has_seq = spec.kind != kNone || call.at->seq_dim;
-  const TokenDims dims = TokenDims::of_rows(q, has_seq ? call.at->seq_dim : -2);
+  const TokenDims dims = TokenDims::of_rows(q, has_seq ? call.seq_dim() : -2);
   spec.check_width(q);
   call.at->check(spec, q, dims);
   if (call.k.in) {
@@ -75,6 +74,7 @@ void check(const RopeCall& call, const Spec& spec) {
   } else if (call.k.weight) {
     call.k.weight.refuse("be None without k");
   }
+  check_angles(call, spec, dims);
   if (!call.norm) {
     if (call.q.weight || call.k.weight || call.across_heads) {
       refuse("norm must be True with a weight or across_heads, got False");

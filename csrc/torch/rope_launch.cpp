@@ -9,13 +9,13 @@ __attribute__((visibility("default"))) int64_t pe_min_rows_in_sum = 8;
 namespace pe::ops {
 namespace {
 
-// Bounds on the partial sums of a weight's gradient.
+// Bounds on the partial sums of a gradient of a weight, or of the frequencies.
 constexpr int64_t kMaxPartialFloats = 1 << 22, kMaxChunks = 2048;
 
 // Without a rotation, only the heads need the sequence to be known. Any dim will do, and a long one
 // makes the best tiles.
 TokenDims token_dims(const RopeCall& call, const Spec& spec, const Tensor& x) {
-  if (spec.kind != kNone || call.at->seq_dim) return TokenDims::of_rows(x, call.at->seq_dim);
+  if (spec.kind != kNone || call.at->seq_dim) return TokenDims::of_rows(x, call.seq_dim());
   int longest = 0;
   for (int d = 1; d < x.dim - 1; ++d) {
     if (x.sizes[d] > x.sizes[longest]) longest = d;
@@ -42,6 +42,9 @@ struct Launch {
   CachedSpec& spec;
   const Device& device;
   std::initializer_list<const Tensors*> tensors;
+  bool is_second;  // the call has launched q already
+
+  bool uses_norm_kernel() const { return call.norm || call.q.grad; }
 
   // Returns the dims of the tokens, as the kernels take them.
   KernelDims describe(Geometry* g, Buffers* io, const TokenDims& dims) const {
@@ -51,7 +54,13 @@ struct Launch {
     g->inverse = call.inverse || first.grad;
     g->given_out = call.given_out;
     io->freqs = spec.freqs_on(device);
-    return describe_positions(g, io, spec, *call.at, first.in, dims);
+    if (spec.source != kFromSpec) describe_angles(g, io, call, spec, dims);
+    KernelDims found = describe_positions(g, io, spec, *call.at, first.in, dims);
+    // A weight, a mean or an angle may go by the true heads, so the batch does not join them.
+    if (dims.count == 3 && (uses_norm_kernel() || g->angles.heads > 1)) {
+      found.batch = found.seq == dims.seq ? dims.batch : dims.seq;
+    }
+    return found;
   }
 
   void rotate() const {
@@ -70,24 +79,29 @@ struct Launch {
 
   void norm() const {
     Norm a{};
-    const TokenDims tokens = token_dims(call, spec, (*tensors.begin())->in);
-    KernelDims dims = describe(&a.g, &a.io, tokens);
+    const KernelDims dims = describe(&a.g, &a.io, token_dims(call, spec, (*tensors.begin())->in));
     if (spec.kind == kNone) a.g.segments[a.g.num_segments++] = {kCopy, 0, a.g.width, 0};
-    // A weight or a mean may go by the true heads, so the batch does not join them.
-    if (tokens.count == 3) dims.batch = dims.seq == tokens.seq ? tokens.batch : tokens.seq;
     a.eps = call.eps;
     a.weight_offset = call.weight_offset;
     a.across_heads = call.across_heads;
+    a.has_norm = call.norm;
+    a.adds_to_freq_grad = is_second;
+    a.freq_grad = static_cast<float*>(call.frequencies_out.mutable_data());
     a.tensors[1].weight_rows = 1;
-    Tensor partials[2];
+    const int64_t freq_row = a.freq_grad ? a.g.axes * a.g.angles.pairs : 0;
+    Tensor partials[2], freq_partials[2];
     int n = 0;
     for (const Tensors* x : tensors) {
       NormTensor& described = a.tensors[n] = describe_norm(*x, dims);
-      if (x->weight_out) {
-        described.partial_rows = partial_rows(described, a.g.width);
-        partials[n] = x->in.new_empty({described.partial_rows, a.g.width}, kFloat32);
-        described.partials = static_cast<float*>(partials[n].mutable_data());
+      if (x->weight_out || a.freq_grad) {
+        described.partial_rows = partial_rows(a, described, max(a.g.width, freq_row));
       }
+      const auto scratch = [&](Tensor* owner, int64_t row) {
+        *owner = x->in.new_empty({described.partial_rows, row}, kFloat32);
+        return static_cast<float*>(owner->mutable_data());
+      };
+      if (x->weight_out) described.partials = scratch(partials + n, a.g.width);
+      if (a.freq_grad) described.freq_partials = scratch(freq_partials + n, freq_row);
       ++n;
     }
     const Backend& backend = device.backend;
@@ -132,13 +146,21 @@ struct Launch {
   }
 
   // Room for enough partial sums to keep a device busy.
-  int64_t partial_rows(const NormTensor& x, int64_t width) const {
-    const int64_t rows_each = call.across_heads ? x.heads : x.weight_rows;
+  static int64_t partial_rows(const Norm& a, const NormTensor& x, int64_t width) {
+    const int64_t rows_each = a.across_heads || a.g.angles.heads > 1 ? x.heads : x.weight_rows;
     const int64_t worth = x.batch * x.length * x.heads / (rows_each * pe_min_rows_in_sum);
     const int64_t chunks = min(min(worth, kMaxChunks), kMaxPartialFloats / (rows_each * width));
     return max(chunks, 1) * rows_each;
   }
 };
+
+// A kernel has one width, and a rotation one length.
+bool share_a_launch(const RopeCall& call, const Spec& spec) {
+  if (Channels(call, spec, call.q).width != Channels(call, spec, call.k).width) return false;
+  if (!call.table_broadcasts()) return true;
+  const int seq = token_dims(call, spec, call.q.in).seq;
+  return call.q.in.sizes[seq] == call.k.in.sizes[seq];
+}
 
 }  // namespace
 
@@ -149,17 +171,19 @@ void run(RopeCall& call, CachedSpec& spec, const Device& device) {
     for (Tensor* each : {&x->in, &x->weight, &x->grad}) each->make_channels_dense();
     if (x->weight_out && x->in.numel() == 0) x->weight_out.zero();
   }
-  const auto launch = [&](std::initializer_list<const Tensors*> tensors) {
-    const Launch one{call, spec, device, tensors};
-    call.norm ? one.norm() : one.rotate();
-  };
   const bool has_q = q.in.numel() != 0, has_k = k.in && k.in.numel() != 0;
-  // A kernel has one width.
-  if (has_q && has_k && Channels(call, spec, q).width == Channels(call, spec, k).width) {
-    return launch({&q, &k});
+  if (!has_q && !has_k) {
+    if (call.frequencies_out) call.frequencies_out.zero();
+    return;
   }
-  if (has_q) launch({&q});
-  if (has_k) launch({&k});
+  if (call.frequencies) call.frequency_tables = convert_frequencies(call, spec, device);
+  const auto launch = [&](std::initializer_list<const Tensors*> tensors, bool is_second) {
+    const Launch one{call, spec, device, tensors, is_second};
+    one.uses_norm_kernel() ? one.norm() : one.rotate();
+  };
+  if (has_q && has_k && share_a_launch(call, spec)) return launch({&q, &k}, false);
+  if (has_q) launch({&q}, false);
+  if (has_k) launch({&k}, has_q);
 }
 
 }  // namespace pe::ops

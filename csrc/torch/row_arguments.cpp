@@ -43,6 +43,7 @@ void check_numbering(const Tensor& numbers, const Tensor& x, int count, const Di
 
 void RowArguments::prepare(const Spec& spec, const Tensor& x, const TokenDims& dims,
                            const Dims& order) {
+  if (spec.source != kFromSpec) refuse("spec must hold its own frequencies, got one with a source");
   at.check(spec, x, dims);
   at.make_readable(spec);
   for (const Tensor* each : {&scales, &seed, &token_numbers}) each->check(x);

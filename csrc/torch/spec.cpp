@@ -146,6 +146,7 @@ uint32_t float_bits(float value) {
 
 void fill_table(Spec* spec, const std::vector<Sine>& sines) {
   spec->num_freqs = divide_up(sines.size(), 16) * 16;
+  if (spec->source != kFromSpec) return;
   spec->freqs.resize(kNumFields * spec->num_freqs);
   for (size_t i = 0; i < sines.size(); ++i) {
     const auto field = [&](Field row) -> uint32_t& {
@@ -185,6 +186,10 @@ std::vector<Block> read_fields(Spec* spec, std::string_view text) {
       blocks.back().set(key, value);
     } else if (key == "start") {
       spec->start = integer(real(value), -kMaxWidth, kMaxWidth);
+    } else if (key == "source") {
+      spec->source = choice(value, {"table", "frequencies"}) ? kFromFrequencies : kFromTable;
+    } else if (key == "position_axes") {
+      spec->num_axes = integer(real(value), 1, kMaxAxes);
     } else {
       require(key == "length");
       length = real(value);
@@ -193,6 +198,14 @@ std::vector<Block> read_fields(Spec* spec, std::string_view text) {
   const bool is_periodic = spec->kind == kSinusoidal || spec->kind == kRotary;
   require(is_periodic != blocks.empty() && blocks.size() <= kMaxSegments);
   require(!spec->start || (spec->kind == kRotary && blocks.size() == 1));
+  require(!spec->num_axes || spec->source == kFromFrequencies);
+  if (spec->source != kFromSpec) {
+    require(spec->kind == kRotary && blocks.size() == 1);
+    const Block& block = blocks[0];
+    require(block.base == Block{}.base && !block.shift && !block.frequencies && !block.axes);
+    require(block.gain == 1 || spec->source == kFromFrequencies);
+    spec->gain = block.gain;
+  }
   if (spec->kind == kNormalized) {
     require(length && *length > 0);
     spec->length = *length;
@@ -272,6 +285,7 @@ void Spec::describe(Geometry* g, Type type, int64_t width, int64_t first) const 
   g->ramp_length = length;
   g->scale = 1;
   g->unencoded_id = -1;
+  g->angles.heads = 1;
   if (kind != kRotary) return;
   const auto add = [g](const Segment& segment) {
     if (segment.width > 0) g->segments[g->num_segments++] = segment;

@@ -18,9 +18,11 @@ struct Spec {
   double length = 1;             // of a normalized encoding
   int64_t num_axes = 0;          // 0 where positions have no dim of axes
   bool unit_gain = true;
+  Source source = kFromSpec;
+  double gain = 1;                // of learned frequencies
   std::vector<Segment> segments;  // of a rotation, counted from `start`
   int64_t num_freqs = 0;          // padded to whole vectors, on any instruction set
-  std::vector<uint32_t> freqs;    // the frequency table
+  std::vector<uint32_t> freqs;    // the frequency table, if the spec is the source
 
   // Throws std::invalid_argument for a string that describes no encoding.
   explicit Spec(std::string_view text);

@@ -84,6 +84,7 @@ Tensor::Tensor(AtenTensorOpaque* owned, const char* name) noexcept : name(name),
 }
 
 int64_t Tensor::itemsize() const { return describe(dtype).itemsize; }
+std::string Tensor::shape() const { return joined(sizes, dim); }
 bool Tensor::is_cpu() const { return device_type == kCpu; }
 bool Tensor::is_integer() const { return describe(dtype).is_integer; }
 
@@ -127,8 +128,8 @@ void* Tensor::mutable_data() const {
 }
 
 void Tensor::refuse(const std::string& allowed) const {
-  pe::refuse(std::string(name) + " must " + allowed + ", got shape " + joined(sizes, dim) +
-             ", strides " + joined(strides, dim) + " and " + describe(dtype).name + " on " +
+  pe::refuse(std::string(name) + " must " + allowed + ", got shape " + shape() + ", strides " +
+             joined(strides, dim) + " and " + describe(dtype).name + " on " +
              (is_cpu() ? "the CPU" : "device " + std::to_string(device_index)));
 }
 
@@ -148,7 +149,7 @@ void Tensor::check(const Tensor& first) const {
   if (const int64_t needed = (last + 1) * itemsize(); held < needed) {
     throw std::runtime_error(
         std::string(name) + " must have its data allocated, got a storage of " +
-        std::to_string(held) + " bytes where its shape " + joined(sizes, dim) + " needs " +
+        std::to_string(held) + " bytes where its shape " + shape() + " needs " +
         std::to_string(needed) + ". FSDP frees a weight outside its module's forward");
   }
 }

@@ -41,6 +41,7 @@ class Tensor {
   int64_t width() const { return sizes[dim - 1]; }
   int64_t numel() const { return sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
   int64_t itemsize() const;
+  std::string shape() const;
   bool is_cpu() const;
   bool is_integer() const;
   bool has_shape(std::initializer_list<int64_t> shape) const;

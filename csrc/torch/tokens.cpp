@@ -86,12 +86,15 @@ KernelDims describe_positions(Geometry* g, Buffers* io, const Spec& spec,
     g->position_axis = spec.num_axes ? positions.strides[positions.dim - 1] : 0;
   }
   g->offset_batch = offsets.strides[0];
-  if (g->position_batch == 0 && g->offset_batch == 0) return {dims.seq, kNoDim};
+  if (!varies_by_batch(*g)) return {dims.seq, kNoDim};
   if (g->length != 1) return {dims.seq, dims.batch};
   // In decoding, positions vary only along the batch, so the kernels take that for their sequence.
   g->length = x.sizes[dims.batch];
   g->position_seq = std::exchange(g->position_batch, 0);
   g->offset_seq = std::exchange(g->offset_batch, 0);
+  for (TableDesc* table : {&g->angles.cos, &g->angles.sin}) {
+    table->seq = std::exchange(table->batch, 0);
+  }
   return {dims.batch, kNoDim};
 }
 

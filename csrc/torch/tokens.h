@@ -53,7 +53,7 @@ struct KernelDims {
   int seq, batch;
 };
 
-// Sets the length and all that describes the positions.
+// Sets the length and all that describes the positions. `g` must have its angles already.
 KernelDims describe_positions(Geometry* g, Buffers* io, const Spec& spec,
                               const PositionArguments& given, const Tensor& x,
                               const TokenDims& dims);

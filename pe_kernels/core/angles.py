@@ -37,11 +37,11 @@ def signed(value: int, bits: int) -> int:
     return (value + half) % (2 * half) - half
 
 
-def phase_increment(frequency: float) -> int:
-    """``frac(frequency / (2 pi)) * 2**64``, rounded, as an int64."""
+def phase_increment(frequency: float, bits: int = 64) -> int:
+    """``frac(frequency / (2 pi)) * 2**bits``, rounded, as a signed integer of that many bits."""
     numerator, denominator = frequency.as_integer_ratio()
-    halves = numerator * _turns_per_radian() // denominator >> (_BITS - 65)
-    return signed((halves + 1) >> 1, 64)
+    halves = numerator * _turns_per_radian() // denominator >> (_BITS - bits - 1)
+    return signed((halves + 1) >> 1, bits)
 
 
 def fraction_rate(frequency: float) -> float:

@@ -6,7 +6,7 @@ Any of them may vanish in a release of torch, so each has a stand-in that is slo
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -78,6 +78,29 @@ def register_for_transforms(
             library.impl(name, kernel, key)
         except RuntimeError:  # no call can arrive by a key that torch does not know
             missing.append(key)
+
+
+def register_container(kind: type, children: tuple[str, ...], constants: tuple[str, ...]) -> None:
+    """Lets torch find the tensors among the attributes of an object, as it does in a tuple."""
+    register, key = (_find(f"utils._pytree.{x}") for x in ("register_pytree_node", "GetAttrKey"))
+    if register is None or key is None:
+        return
+
+    def flatten(value: object) -> tuple[list[Any], list[Any]]:
+        return [getattr(value, x) for x in children], [getattr(value, x) for x in constants]
+
+    def with_keys(value: object) -> tuple[list[Any], list[Any]]:
+        leaves, context = flatten(value)
+        return list(zip(map(key, children), leaves, strict=True)), context
+
+    def unflatten(leaves: Iterable[Any], context: list[Any]) -> object:
+        value: object = object.__new__(kind)  # its constructor would refuse torch's placeholders
+        for name, each in zip((*children, *constants), (*leaves, *context), strict=True):
+            setattr(value, name, each)
+        return value
+
+    name = f"pe_kernels.{kind.__name__}"
+    register(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
 
 
 def constant(function: Function) -> Function:

@@ -21,8 +21,10 @@ from pe_kernels.core import angles, checks, private, symbols
 MAX_AXES = 16
 MAX_BLOCKS = 16
 MAX_WIDTH = 65536
+MAX_NORM_CHANNELS = 16384  # under one mean: a Triton program holds them all at once
 LAYOUTS = ("interleaved", "half")
 KINDS = ("none", "sinusoidal", "rotary", "learned", "normalized")
+SOURCES = ("table", "frequencies")
 
 
 class Sine(NamedTuple):
@@ -130,6 +132,8 @@ class Spec:
     blocks: tuple[Block, ...] = ()
     start: int | None = None  # first channel of a partial rotation
     length: float | None = None  # of "normalized"
+    source: str | None = None  # one of SOURCES, if a rotation's angles come as tensors
+    position_axes: int | None = None  # of learned frequencies
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, KINDS)
@@ -150,6 +154,17 @@ class Spec:
             object.__setattr__(self, "start", start)
         if self.kind == "normalized":
             object.__setattr__(self, "length", checks.positive("length", self.length))
+        if self.source is not None or self.position_axes is not None:
+            self._check_source()
+
+    def _check_source(self) -> None:
+        is_learned = checks.choice("source", self.source, SOURCES) == "frequencies"
+        fields = {"dim", "layout", *["gain"] * is_learned}
+        is_plain = len(self.blocks) == 1 and changed_fields(self.blocks[0]).keys() <= fields
+        if self.kind != "rotary" or not is_plain:
+            raise ValueError(f"source={self.source} is for one rotation with only {sorted(fields)}")
+        if self.position_axes is not None:
+            checks.integer("the number of axes", self.position_axes, 1, MAX_AXES * is_learned)
 
     @functools.cached_property
     def dim(self) -> int:
@@ -159,7 +174,7 @@ class Spec:
     def num_axes(self) -> int | None:
         """The size of the positions' last dim, or None where they have no such dim."""
         named = [max(block.axes, default=0) for block in self.blocks if block.axes is not None]
-        return max(named) + 1 if named else None
+        return max(named) + 1 if named else self.position_axes
 
     @functools.cached_property
     def inv_freq(self) -> tuple[float, ...]:
@@ -230,6 +245,8 @@ _READERS: dict[str, Callable[[str], object]] = {
     "start": int,
     "dim": int,
     "layout": str,
+    "source": str,
+    "position_axes": int,
     "cos_first": {"False": False, "True": True}.get,
     "frequencies": lambda text: [float(each) for each in text.split(",") if text],
     "axes": lambda text: [int(each) for each in text.split(",") if text],
@@ -267,6 +284,30 @@ def _text(kind: str, block: tuple[Any, ...], start: int | None, length: float | 
     return Spec(kind, (Block(*block),) if block else (), start, length).text()
 
 
+def describe_source(
+    source: str,
+    dim: int,
+    layout: str,
+    start: int | None,
+    gain: float = 1.0,
+    axes: int | None = None,
+) -> str:
+    """The text of a rotation whose angles come as tensors. It is asked for at every call."""
+    return _source_text(source, *symbols.constant((dim, layout, start, gain, axes)))
+
+
+@private.constant
+def _source_text(source: str, *fields: Any) -> str:
+    return _cached_source_text(source, *fields)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _cached_source_text(
+    source: str, dim: int, layout: str, start: int | None, gain: float, axes: int | None
+) -> str:
+    return Spec("rotary", (Block(dim, layout, gain=gain),), start, None, source, axes).text()
+
+
 @private.constant
 def field(text: str, name: str) -> Any:
     """An attribute of the ``Spec``, or else of its first block."""
@@ -281,7 +322,12 @@ def without_gain(text: str) -> str:
 
 @private.constant
 def as_cos_sin(text: str) -> str:
-    """The sinusoid that holds the cosine and then the sine of each pair of a rotation."""
+    """The sinusoid that holds the cosine and then the sine of each pair of a rotation.
+
+    For learned frequencies, it is the rotation that makes those of the pairs (1, 0).
+    """
+    if parse(text).source is not None:
+        return _changed(text, "rotary", None, layout="interleaved")
     return _changed(text, "sinusoidal", None, layout="interleaved", cos_first=True)
 
 
@@ -292,8 +338,9 @@ def without_start(text: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _changed(text: str, kind: str, start: int | None, **fields: Any) -> str:
-    blocks = tuple(dataclasses.replace(block, **fields) for block in parse(text).blocks)
-    return Spec(kind, blocks, start).text()
+    spec = parse(text)
+    blocks = tuple(dataclasses.replace(block, **fields) for block in spec.blocks)
+    return dataclasses.replace(spec, kind=kind, blocks=blocks, start=start).text()
 
 
 NONE = Spec("none").text()

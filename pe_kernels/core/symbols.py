@@ -32,6 +32,15 @@ def reading_sizes() -> Iterator[None]:
         yield
 
 
+def plain_size(x: Tensor, dim: int) -> int:
+    """A size that never varies, such as the channels, as an int under any tracer."""
+    size = x.shape[dim]
+    if type(size) is int:
+        return size
+    with reading_sizes():
+        return int(size)
+
+
 def holds(condition: Any) -> bool:
     """False for a condition on a tensor's values, which is then left to the op's own checks."""
     if not (is_dynamo_compiling() or type(condition) is torch.SymBool):

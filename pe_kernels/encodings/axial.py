@@ -9,14 +9,14 @@ from torch import Tensor
 from pe_kernels.core import checks, private, settings, symbols
 from pe_kernels.core.spec import MAX_BLOCKS, Spec, changed_fields, field, parse
 from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Rotating
+from pe_kernels.encodings.base import Periodic, Rotating
 from pe_kernels.encodings.rotary import Rotary
 from pe_kernels.encodings.sinusoidal import Sinusoidal
 from pe_kernels.ops.rope import op as rope_op
 from pe_kernels.ops.rope import out as rope_out_op
 
 
-class Axial(Rotating):
+class Axial(Rotating, Periodic):
     """Lays encodings side by side along the channels, for images and video.
 
     Positions are required, and end in a dim with one entry per axis.

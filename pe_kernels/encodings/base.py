@@ -10,6 +10,7 @@ from pe_kernels.core import modules, private, settings
 from pe_kernels.core.spec import changed_fields, field, parse
 from pe_kernels.encodings import checkpoints, functional
 from pe_kernels.ops.add import op as add_op
+from pe_kernels.ops.rope.op import Angles
 
 
 def argument(name: str) -> Any:
@@ -61,6 +62,10 @@ class Encoding(modules.Module):
                     f"{type(each).__name__} that has. An Axial reads only their numbers, so hook "
                     "or subclass the Axial"
                 )
+
+    def _describe(self) -> tuple[str, Angles | None]:
+        """The spec, and the tensors that a rotation's angles come from."""
+        return self._spec, None
 
     def _learned_rows(self) -> Tensor | None:
         return None
@@ -166,8 +171,8 @@ class Periodic(Fixed):
         )
 
 
-class Rotating(Periodic):
-    """What ``Rotary`` and an ``Axial`` of them offer a decoder."""
+class Rotating(Encoding):
+    """What ``Rotary``, ``LearnedRotary`` and an ``Axial`` offer a decoder."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
@@ -201,7 +206,8 @@ class Rotating(Periodic):
         self._require_rotation("move")
         if self._pe_seq_dim is not None:
             seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        return functional.move(x, self._spec, positions, offset, seq_dim, out)
+        spec, angles = self._describe()
+        return functional.move(x, spec, positions, offset, seq_dim, out, angles)
 
     def cos_sin(
         self, positions: Tensor, *, dtype: torch.dtype = torch.float32
@@ -209,9 +215,11 @@ class Rotating(Periodic):
         """Each pair's cosine and sine, times the gain, for kernels that want a table.
 
         Both are contiguous and ``(*positions.shape, dim // 2)``, without any dim of axes.
+        Learned frequencies that have a dim of heads put it before the last.
         """
         self._require_rotation("cos_sin")
-        return functional.cos_sin(positions, self._spec, dtype)
+        spec, angles = self._describe()
+        return functional.cos_sin(positions, spec, dtype, angles)
 
     def _require_rotation(self, name: str) -> None:
         if not self._rotates:

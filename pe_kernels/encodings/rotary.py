@@ -9,12 +9,12 @@ from pe_kernels.configs import rotary_arguments
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
 from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Rotating, argument, frequency_argument
+from pe_kernels.encodings.base import Periodic, Rotating, argument, frequency_argument
 from pe_kernels.ops.rope import op as rope_op
 from pe_kernels.ops.rope import out as rope_out_op
 
 
-class Rotary(Rotating):
+class Rotary(Rotating, Periodic):
     """Rotates each pair of channels by its frequency times the position (RoPE).
 
     Args:

@@ -235,8 +235,9 @@ def _norm_rotate(encoding: Rotary, q: Normed, k: Any, positions: Tensor, seq_dim
     """The checks of the public functions would add a third to a decoding step's call."""
     norm, partner = q.pending.norm, (None, None) if k is None else (k.raw, k.pending.weight)
     args = RopeArgs(
-        q.raw, partner[0], q.pending.weight, partner[1], positions, None, 0, encoding._spec,
-        seq_dim, norm.eps, norm.weight_offset, q.heads is not None, True, False, state.choice,
+        q.raw, partner[0], q.pending.weight, partner[1], None, None, None, positions, None, 0,
+        encoding._spec, seq_dim, norm.eps, norm.weight_offset, q.heads is not None, True, False,
+        state.choice,
     )  # fmt: skip
     outputs = ROPE.run(args)
     return outputs[0] if k is None else outputs

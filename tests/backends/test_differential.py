@@ -8,16 +8,23 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import backends, cases, norm_cases, oracle
+from tests.support import angle_cases, backends, cases, norm_cases, oracle
 
 # Each Triton case is a compilation, or seconds in the interpreter.
 COUNTS = {"reference": 200, "cpp": 400, "cuda": 250, "triton": 60}
 NORM_COUNTS = {"reference": 200, "cpp": 300, "cuda": 120, "triton": 12}
+ANGLE_COUNTS = {"reference": 150, "cpp": 250, "cuda": 80, "triton": 10}
+CHECKS = {
+    "encode": (cases.check, COUNTS),
+    "norm_rotate": (norm_cases.check, NORM_COUNTS),
+    "table": (angle_cases.check_table, ANGLE_COUNTS),
+    "learned": (angle_cases.check_learned, ANGLE_COUNTS),
+}
 
 
-@pytest.mark.parametrize("check", [cases.check, norm_cases.check], ids=["encode", "norm_rotate"])
-def test_drawn_calls(any_device, check):
-    counts = COUNTS if check is cases.check else NORM_COUNTS
+@pytest.mark.parametrize("name", CHECKS)
+def test_drawn_calls(any_device, name):
+    check, counts = CHECKS[name]
     count = int(os.environ.get("PE_KERNELS_CASES") or counts[backends.current()])
 
     @settings(

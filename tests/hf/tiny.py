@@ -158,7 +158,7 @@ class Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        has_norm = name in ("rope", "rope_out") and RopeArgs(*args[:14]).norm
+        has_norm = name in ("rope", "rope_out") and args[RopeArgs._fields.index("norm")]
         self.names.append(f"normed {name}" if has_norm else name)
         return func(*args, **(kwargs or {}))
 

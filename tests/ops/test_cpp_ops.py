@@ -23,6 +23,9 @@ SPECS += [
     pe.Rotary(2, layout="half", start=-2)._spec,
     pe.Rotary(4, layout="half", axes=[0, 1])._spec,
 ]
+TABLE, FREQUENCIES = (f"rotary source={x} dim=4 layout=half" for x in ("table", "frequencies"))
+MIXED = pe.LearnedRotary(torch.ones(2, 1, 1), layout="interleaved", start=0)._spec
+SPECS += [TABLE, FREQUENCIES, MIXED]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 
 
@@ -41,7 +44,18 @@ def good_calls():
     rows = {"seed": torch.tensor(3), "dropout": 0.5, **place}
     rotation = ops.rope_args(q, ROPE, k=k, **place)
     norm = rotation._replace(norm=True, q_weight=torch.randn(2, 4), k_weight=torch.randn(4))
+    cos, sin = torch.randn(2, 2, 3, 1, 4)
+    table = ops.rope_args(q, TABLE, k=k, cos=cos, sin=sin)
+    learned = rotation._replace(spec=FREQUENCIES, k=q + 2, frequencies=torch.randn(2, 2))
+    mixed = norm._replace(spec=MIXED, frequencies=torch.randn(2, 1, 1), positions=x[..., :2])
     return [
+        table,
+        table._replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),
+        RopeOutArgs.of(table._replace(cos=x[0], sin=x[1], seq_dim=1), [q, torch.empty_like(k)]),
+        learned,
+        ops.rope_args(x[:, :2], FREQUENCIES, frequencies=torch.randn(2, 2), seq_dim=0),
+        ops.backward_args(learned, q + 1, q - 1, [True, False, False, False, True]),
+        ops.backward_args(mixed, q + 1, k + 1, [True] * 5),
         EmbedArgs(ids, weight, spec=ROPE, padding_idx=1, **rows),
         EmbedArgs(ids, weight, torch.randn(5, 4), spec=LEARNED, token_numbers=ids + 1, **rows),
         AddArgs(x, spec=SINUSOID, scales=torch.tensor(2.0), **rows),
@@ -53,7 +67,7 @@ def good_calls():
         norm._replace(spec=NONE, positions=None, q_weight=None),
         RopeOutArgs.of(rotation, [q, torch.empty_like(k)]),
         RopeOutArgs.of(norm, [torch.empty_like(q), k]),
-        ops.backward_args(norm, q + 1, k + 1, [True] * 4),
+        ops.backward_args(norm, q + 1, k + 1, [True] * 4 + [False]),
     ]
 
 
@@ -80,7 +94,7 @@ def spoiled(rng, args):
     if name == "out":
         value = rng.choice([value[:1], value[::-1], [value[0], other_tensor(rng, value[-1])]])
     elif name == "output_mask":
-        value = [rng.random() < 0.6 for _ in range(rng.choice([3, 4, 4, 4]))]
+        value = [rng.random() < 0.6 for _ in range(rng.choice([4, 5, 5, 5]))]
     elif kind.startswith("Optional") and rng.random() < 0.25:
         value = None
     elif "Tensor" in kind:
@@ -110,7 +124,7 @@ def needs_rearranging(args):
 
 def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
     rng, refusals = random.Random(0), []
-    for _ in range(4000):
+    for _ in range(5000):
         args = rng.choice(good_calls())
         for _ in range(rng.choice([1, 1, 2])):
             args = spoiled(rng, args)
@@ -160,6 +174,14 @@ MALFORMED = [
     "sinusoidal start=0 dim=4 layout=half",
     "sinusoidal dim=4096 layout=half base=1e-320",
     "rotary" + " dim=2 layout=half" * 17,
+    "rotary source=spec dim=4 layout=half",
+    "rotary source=table dim=4 layout=half gain=2.0",
+    "rotary source=table position_axes=2 dim=4 layout=half",
+    "rotary source=frequencies position_axes=17 dim=4 layout=half",
+    "rotary source=frequencies dim=4 layout=half base=5.0",
+    "rotary source=frequencies dim=2 layout=half dim=2 layout=half",
+    "rotary position_axes=2 dim=4 layout=half",
+    "sinusoidal source=table dim=4 layout=half",
     "normalized",
     "normalized length=-1.0",
 ]

@@ -40,7 +40,7 @@ def norm(q=Q, k=None, encoding=ROPE, *weights, seq_dim=2, **options):
 
 
 def norm_backward(k=None, q_grad=X, spec=NONE, **options):
-    return ops.call(ops.backward_args(ops.rope_args(X, spec, k=k), q_grad, **options))
+    return ops.call(ops.backward_args(ops.rope_args(X, spec, k=k, norm=True), q_grad, **options))
 
 
 NAMES |= {each.__name__: each for each in (add, lookup, sums, rope, norm, norm_backward)}
@@ -103,11 +103,10 @@ norm(None)                                            | q must be a tensor, got 
 norm(Q.long())                                        | the dtype of q
 norm(Q, ROPE)                                         | k must be a tensor or None, got Rotary
 norm(Q, Q.half())                                     | the dtype of k must be one of float32
-norm(Q, None, SINUSOID)                               | an Axial of Rotary or None, got Sinusoidal
+norm(Q, None, SINUSOID)                               | a RotaryTable or None, got Sinusoidal
 norm(Q, None, AXIAL)                                  | got an Axial of Sinusoidal
 norm(Q, None, ROPE, torch.nn.RMSNorm(8))              | q_weight must be a tensor or None, got RMS
 norm(Q, Q, ROPE, None, WEIGHT[0].long())              | the dtype of k_weight
-norm(eps=None)                                        | eps must be a real number, got NoneType
 norm(weight_offset=True)                              | weight_offset must be a real number
 norm(across_heads=1)                                  | across_heads must be a bool
 norm_backward(q_grad=X.half())                        | the dtype of q_grad
@@ -230,7 +229,7 @@ norm(torch.ones(1, 16385), None, None, seq_dim=0)     | at most 16384 channels u
 norm_backward(q_grad=X[:1])                           | q_grad must have the shape of q
 norm_backward(k=X)                                    | k_grad must be given exactly when k is
 norm_backward(k=X, k_grad=X)                          | output_mask must ask for a gradient
-norm_backward(output_mask=[True, False, True, False]) | output_mask must ask for a gradient
+norm_backward(output_mask=[True] * 5)                 | output_mask must ask for a gradient
 norm_backward(spec=LEARNED)                           | spec must be a rotation
 """
 

@@ -126,7 +126,9 @@ def test_opcheck(device, op):
     norm = {"norm": True, "eps": 1e-5, "weight_offset": 1.0, "across_heads": True}
     args = ops.rope_args(q, ROPE._spec, **data, **place, **norm)
     if op == "backward":
-        args = ops.backward_args(args, torch.randn_like(q), torch.randn_like(k), [True] * 4)
+        args = ops.backward_args(
+            args, torch.randn_like(q), torch.randn_like(k), [True] * 4 + [False]
+        )
     ops.opcheck(args)
 
 

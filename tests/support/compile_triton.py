@@ -53,6 +53,24 @@ def norm_options(dtype):
         yield pe.norm_rotate(values(2, 3, 9, 1), None, None, values(3), seq_dim=2)
 
 
+def angle_options(dtype):
+    """Likewise for angles that come as tensors."""
+
+    def values(*shape):
+        return torch.randn(shape).to(dtype).requires_grad_()
+
+    if dtype != torch.bfloat16:  # they differ in no way by dtype
+        return
+    q, k, z = values(2, 40, 4, 32), values(2, 40, 2, 32), torch.randn(40, 16, dtype=torch.cdouble)
+    yield pe.RotaryTable(z.real, z.imag, layout="half")(q, k, seq_dim=1)[0]
+    by_head = pe.RotaryTable(*torch.randn(2, 1, 40, 4, 24), layout="interleaved", start=8)
+    yield pe.norm_rotate(q, None, by_head, across_heads=True, seq_dim=1)
+    mixed = pe.LearnedRotary(torch.randn(2, 2, 12), layout="half", start=8)
+    yield sum(y.sum() for y in mixed(q, k, positions=torch.rand(40, 2), seq_dim=1))
+    shared = pe.LearnedRotary(torch.randn(16), layout="interleaved")
+    yield pe.norm_rotate(q, None, shared, values(32), across_heads=True, seq_dim=1)
+
+
 @torch.no_grad()
 def in_place(dtype):
     q, k = torch.randn(2, 2, 40, 3, 38).to(dtype)
@@ -102,11 +120,15 @@ def norm_sizes(launches, target):
 def main(target, dtypes):
     with no_gpu_driver.compiling_for(target) as launches:
         for dtype in dtypes:
-            for y in (*options(dtype), *norm_options(dtype)):
+            for y in (*options(dtype), *norm_options(dtype), *angle_options(dtype)):
                 y.sum().backward()
         in_place(torch.bfloat16)
-    kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_weights"}
-    assert {launch.name for launch in launches} == kernels | {"sort_tiles", "merge_tiles"}
+    kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_partials"}
+    assert {launch.name for launch in launches} == kernels | {
+        "sort_tiles",
+        "merge_tiles",
+        "convert_frequencies",
+    }
     with no_gpu_driver.compiling_for(target, "meta") as large:
         sizes(large, target)
     with no_gpu_driver.compiling_for(target, "meta") as normed:

@@ -19,8 +19,8 @@ import torch
 
 import pe_kernels as pe
 from pe_kernels import libraries
-from pe_kernels.ops.rope.op import ROPE_BACKWARD
-from pe_kernels.ops.rope.schema import RopeBackwardArgs
+from pe_kernels.ops.rope.op import ROPE_BACKWARD, from_user
+from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs
 from tests.support import backends, builds, no_gpu_driver
 
 INTERLEAVED = 2  # kInterleaved
@@ -34,15 +34,16 @@ def empty(*shape, dtype=torch.bfloat16):
 def norm_calls(name, encoding, heads, **options):
     q, k = (empty(1, 8192, count, 128) for count in heads)
     weights = [empty(count * 128 if options.get("across_heads") else 128) for count in heads]
+    is_learned = isinstance(encoding, pe.LearnedRotary)
     positions = empty(8192, 3, dtype=torch.float32) if isinstance(encoding, pe.Axial) else None
     given = {"positions": positions, "seq_dim": 1, **options}
     yield f"norm forward {name}", partial(pe.norm_rotate, q, k, encoding, *weights, **given)
-    place = (positions, None, 0, encoding._spec, 1)
-    norm = (1e-6, 0.0, options.get("across_heads", False))
 
     def backward():
-        args = RopeBackwardArgs(q, k, *weights, q, k, *place, *norm, [True] * 4, backends.current())
-        return ROPE_BACKWARD.run(args)
+        spec, angles = encoding._describe(*[q, k] * isinstance(encoding, pe.RotaryTable))
+        norm = (*weights, 1e-6, 0.0, options.get("across_heads", False))
+        args = RopeArgs(*from_user(q, k, spec, positions, 0, 1, norm, angles))
+        return ROPE_BACKWARD.run(RopeBackwardArgs.of(args, [q, k], [True] * 4 + [is_learned]))
 
     yield f"norm backward {name}", backward
 
@@ -61,6 +62,9 @@ def calls():
     yield from norm_calls("half", half, (32, 8))
     yield from norm_calls("three axes", axial, (24, 24))
     yield from norm_calls("across heads", half, (16, 16), across_heads=True)
+    table = pe.RotaryTable(*empty(2, 8192, 128), layout="half")
+    yield from norm_calls("with a table", table, (32, 8))
+    yield from norm_calls("learned", pe.LearnedRotary(half.frequencies, layout="half"), (32, 8))
 
 
 def cuobjdump(*arguments):
@@ -105,7 +109,8 @@ def of_cuda(label, call, listing):
     if label.startswith("norm"):
         kernel = "11norm_tokens" if other_kernel else "10norm_heads"
         backward = int("backward" in label)
-        name, packets = f"{kernel}INS_8BFloat16ELNS_11SliceLayoutE{adjacent}ELb{backward}E", 2
+        flags = f"ELb{backward}ELb{int('table' in label or 'learned' in label)}E"
+        name, packets = f"{kernel}INS_8BFloat16ELNS_11SliceLayoutE{adjacent}{flags}", 2
     elif label.startswith("rotary"):
         name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2
     else:
@@ -120,7 +125,7 @@ def of_triton(label, call):
     with no_gpu_driver.compiling_for("sm_90") as launches:
         outputs = call()
     outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
-    launch, *_ = launches  # a second adds up the partial sums of a weight
+    (launch,) = [x for x in launches if x.name not in ("convert_frequencies", "sum_partials")]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(launch.binary)
         sass = cuobjdump("-sass", file.name)

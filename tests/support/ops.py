@@ -15,15 +15,15 @@ NAMES = {
     RopeOutArgs: "rope_out",
     RopeBackwardArgs: "rope_backward",
 }
-ROTATION = RopeArgs(*[None] * 6, 0, "none", None, 1e-6, 0.0, False, False, False)
+ROTATION = RopeArgs(*[None] * 9, 0, "none", None, 1e-6, 0.0, False, False, False)
 
 
 def rope_args(q, spec, **others):
     return ROTATION._replace(q=q, spec=spec, **others)
 
 
-def backward_args(args, q_grad, k_grad=None, output_mask=(True, False, False, False)):
-    return RopeBackwardArgs(*args[:4], q_grad, k_grad, *args[4:12], list(output_mask))
+def backward_args(args, q_grad, k_grad=None, output_mask=(True, False, False, False, False)):
+    return RopeBackwardArgs.of(args, [q_grad, k_grad], output_mask)
 
 
 def python_op(args):

@@ -19,7 +19,7 @@
 
 using namespace pe;
 
-enum Kernel : int64_t { kEncode, kEmbedBackward, kNormRotate, kNormRotateBackward };
+enum Kernel : int64_t { kEncode, kEmbedBackward, kNormRotate, kNormRotateBackward, kConvert };
 
 // The start of the file. In the file, a pointer is an offset from there.
 struct Call {
@@ -29,6 +29,7 @@ struct Call {
   Buffers io;
   EmbedBackward backward;
   Norm norm;
+  Frequencies frequencies;
 };
 
 struct Axis {
@@ -61,12 +62,20 @@ struct Buffer {
 void add_positions(std::vector<Buffer>* all, Geometry& g, Buffers& io, int64_t batch,
                    int64_t tokens) {
   const Axis axes{g.axes, g.position_axis};
+  const Angles& angles = g.angles;
+  const auto table = [&](const TableDesc& x) {
+    const Axis entries{angles.pairs * (1 + angles.per_channel), x.entry};
+    return extent(x.type, {{batch, x.batch}, {g.length, x.seq}, {angles.heads, x.head}, entries});
+  };
+  const int64_t tables = angles.source == kFromFrequencies ? angles.heads * g.axes : 1;
   all->insert(
       all->end(),
       {{&io.positions,
         extent(g.position_type, {{batch, g.position_batch}, {g.length, g.position_seq}, axes})},
        {&io.offsets, extent(g.offset_type, {{batch, g.offset_batch}, {g.length, g.offset_seq}})},
-       {&io.freqs, 4 * kNumFields * g.num_freqs},
+       {&io.freqs, 4 * tables * kNumFields * g.num_freqs},
+       {&io.cos, table(angles.cos)},
+       {&io.sin, table(angles.sin)},
        {&io.seed, 8},
        {&io.token_numbers, 8 * tokens},
        {&io.scales, 4}});
@@ -105,6 +114,8 @@ void add_embed_backward(std::vector<Buffer>* all, EmbedBackward& a) {
 
 void add_norm(std::vector<Buffer>* all, Norm& a) {
   add_positions(all, a.g, a.io, a.tensors[0].batch, 0);
+  const int64_t freq_row = 4 * a.g.axes * a.g.angles.pairs;
+  all->push_back({&a.freq_grad, a.g.angles.heads * freq_row, true});
   for (NormTensor& x : a.tensors) {
     const auto rows = [&](int64_t batch, int64_t seq, int64_t head) {
       return extent(a.g.type, {{x.batch, batch}, {x.length, seq}, {x.heads, head}, {a.g.width, 1}});
@@ -116,8 +127,15 @@ void add_norm(std::vector<Buffer>* all, Norm& a) {
          {&x.out, rows(x.out_batch, x.out_seq, x.out_head), true},
          {&x.weight, extent(x.weight_type, {{x.weight_rows, x.weight_stride}, {a.g.width, 1}})},
          {&x.weight_out, extent(x.weight_type, {{x.weight_rows * a.g.width, 1}}), true},
-         {&x.partials, 4 * x.partial_rows * a.g.width}});
+         {&x.partials, 4 * x.partial_rows * a.g.width},
+         {&x.freq_partials, x.partial_rows * freq_row}});
   }
+}
+
+void add_frequencies(std::vector<Buffer>* all, Frequencies& a) {
+  const Axis axes{a.axes, a.axis_stride}, heads{a.heads, a.head_stride};
+  all->push_back({&a.in, extent(kFloat32, {axes, heads, {a.pairs, a.pair_stride}})});
+  all->push_back({&a.out, 4 * a.heads * a.axes * kNumFields * a.num_freqs, true});
 }
 
 // Those that are not null, by address.
@@ -127,6 +145,8 @@ std::vector<Buffer> buffers_of(Call& call) {
     add_encode(&all, call.g, call.io);
   } else if (call.kernel == kEmbedBackward) {
     add_embed_backward(&all, call.backward);
+  } else if (call.kernel == kConvert) {
+    add_frequencies(&all, call.frequencies);
   } else {
     add_norm(&all, call.norm);
   }
@@ -190,7 +210,8 @@ PE_EXPORT const Backend* pe_arm_backend() {
       [](const Geometry& g, const Buffers& io, void*) { return replay({kEncode, 0, 0, g, io}); },
       [](const EmbedBackward& a, void*) { return replay({kEmbedBackward, 0, 0, {}, {}, a}); },
       [](const Norm& a, void*) { return replay({kNormRotate, 0, 0, {}, {}, {}, a}); },
-      [](const Norm& a, void*) { return replay({kNormRotateBackward, 0, 0, {}, {}, {}, a}); }};
+      [](const Norm& a, void*) { return replay({kNormRotateBackward, 0, 0, {}, {}, {}, a}); },
+      [](const Frequencies& a, void*) { return replay({kConvert, 0, 0, {}, {}, {}, {}, a}); }};
   return &backend;
 }
 
@@ -206,6 +227,7 @@ int main(int, char** arguments) {
   if (call.kernel == kEncode) call.status = backend.encode(call.g, call.io, nullptr);
   if (call.kernel == kEmbedBackward) call.status = backend.embed_backward(call.backward, nullptr);
   if (call.kernel == kNormRotate) call.status = backend.norm_rotate(call.norm, nullptr);
+  if (call.kernel == kConvert) call.status = backend.convert_frequencies(call.frequencies, nullptr);
   if (call.kernel == kNormRotateBackward)
     call.status = backend.norm_rotate_backward(call.norm, nullptr);
 }

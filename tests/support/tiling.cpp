@@ -33,8 +33,10 @@ static int norm(const Norm& a, void*) {
   return kOk;
 }
 
+static int convert(const Frequencies&, void*) { return kOk; }
+
 PE_EXPORT const Backend* pe_cuda_backend() {
-  static const Backend backend{"tiling", encode, nullptr, norm, norm, nullptr};
+  static const Backend backend{"tiling", encode, nullptr, norm, norm, convert, nullptr};
   return &backend;
 }
 

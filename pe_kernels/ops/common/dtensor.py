@@ -8,6 +8,7 @@ shards, or None. This file is imported only when a DTensor is met.
 """
 
 import importlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,10 +43,12 @@ def coordinates(tensors: Sequence[Tensor]) -> str:
 
 
 class Mesh:
-    """The mesh that all of ``data`` is on. Plain positions or offsets are the whole ones."""
+    """The mesh that all of ``data`` is on. Plain positions, offsets or ``tables`` are whole."""
 
-    def __init__(self, data: dict[str, Tensor | None], args: PositionArgs) -> None:
-        named = data | {"positions": args.positions, "offset": args.offsets}
+    def __init__(
+        self, data: dict[str, Tensor | None], args: PositionArgs, **tables: Tensor | None
+    ) -> None:
+        named = data | tables | {"positions": args.positions, "offset": args.offsets}
         first, mesh = next((n, x.device_mesh) for n, x in named.items() if isinstance(x, DTensor))
         for name, x in named.items():
             if isinstance(x, DTensor):
@@ -113,6 +116,9 @@ class Mesh:
         is_first = not any(self._mesh.get_coordinate() or ())
         parts = [Partial()] * self._mesh.ndim
         return DTensor.from_local(number * int(is_first), self._mesh, parts).full_tensor()
+
+    def count_shards(self, split: Split, dim: int | None) -> int:
+        return math.prod(self._mesh.size(n) for n, each in enumerate(split) if each == dim)
 
     def span(self, size: int, split: Split, dim: int) -> tuple[int, int]:
         """Where this rank's part of a dim starts, and its length, as ``torch.chunk`` cuts it."""

@@ -37,7 +37,7 @@ class Rows:
         """The arguments that say where the tokens of ``dense`` are."""
         positions, offsets, starts = args.positions, args.offsets, self._edges[:-1].long()
         if positions is not None and positions.layout == torch.jagged:
-            positions = self._flat(Rows("positions", positions, 1))
+            positions = self.align("positions", positions, 1)[0]
         if args.spec == NONE:
             return {"positions": positions, "offsets": None, "seq_dim": self.seq}
         tokens = torch.arange(self.dense.shape[self.seq], device=self.dense.device)
@@ -60,15 +60,19 @@ class Rows:
             positions, offsets = wide + offsets[rows].view(-1, *[1] * (wide.dim() - 1)), None
         return {"positions": positions, "offsets": offsets, "seq_dim": self.seq}
 
-    def _flat(self, positions: "Rows") -> Tensor:
-        own, theirs = self._edges, positions._edges
+    def align(self, name: str, other: Tensor, seq_dim: int | None = None) -> Tensor:
+        """``other`` in the form of ``dense``. If it is jagged, it must have the same sequences."""
+        if other.layout != torch.jagged:
+            return other
+        rows = Rows(name, other, seq_dim)
+        own, theirs = self._edges, rows._edges
         can_compare = own is not theirs and all(map(private.is_free_to_read, (own, theirs)))
         if can_compare and not torch.equal(own, theirs):
             raise ValueError(
-                f"positions must have the input's offsets, {reprlib.repr(own.tolist())}, "
+                f"{name} must have the input's offsets, {reprlib.repr(own.tolist())}, "
                 f"got {reprlib.repr(theirs.tolist())}"
             )
-        return positions.dense[0]  # type: ignore[no-any-return]
+        return rows.dense  # type: ignore[no-any-return]
 
     def wrap(self, y: Tensor) -> Tensor:
         return torch.nested.nested_tensor_from_jagged(

@@ -14,6 +14,8 @@ from pe_kernels.ops.common.tokens import Tokens
 
 _NO_ROW = 2**62
 
+CosSin = tuple[Tensor, Tensor]  # with an entry for each pair
+
 
 def working_dtype(*tensors: Tensor | None) -> torch.dtype:
     double = any(x is not None and x.dtype == torch.float64 for x in tensors)
@@ -68,20 +70,31 @@ def _table(
 def rotate(rows: list[Tensor], tokens: Tokens, spec: Spec, inverse: bool = False) -> list[Tensor]:
     """Each of ``rows``, which are in the working dtype."""
     angles, gains = angles_and_gains(tokens, spec, rows[0].dtype, rows[0].device)
-    sin, cos = gains * angles.sin(), gains * angles.cos()
-    return [_rotate_pairs(x, cos, -sin if inverse else sin, spec) for x in rows]
+    both = gains * angles.cos(), gains * angles.sin()
+    return [rotate_pairs(x, both, both, spec, inverse) for x in rows]
 
 
-def _rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, spec: Spec) -> Tensor:
+def unpair(x: Tensor, layout: str) -> tuple[Tensor, Tensor]:
+    """The first channel of each pair, and the second."""
+    pairs = x.shape[-1] // 2
+    dim, shape = (-2, (2, pairs)) if layout == "half" else (-1, (pairs, 2))
+    x = x.reshape(*x.shape[:-1], *shape)
+    return x.select(dim, 0), x.select(dim, 1)
+
+
+def rotate_pairs(x: Tensor, first: CosSin, second: CosSin, spec: Spec, inverse: bool) -> Tensor:
+    """Each pair has angles for its ``first`` and ``second`` channel. The inverse transposes."""
+    tables = (first[0], -second[1], second[0], -first[1]) if inverse else (*first, *second)
     parts = []
     for layout, channel, width, first_freq in spec.segments(x.shape[-1]):
-        part, pairs = x.narrow(-1, channel, width), width // 2
+        part = x.narrow(-1, channel, width)
         if layout != "copy":
-            dim, shape = (-2, (2, pairs)) if layout == "half" else (-1, (pairs, 2))
-            part = part.reshape(*part.shape[:-1], *shape)
-            u, v = part.select(dim, 0), part.select(dim, 1)
-            c, s = cos.narrow(-1, first_freq, pairs), sin.narrow(-1, first_freq, pairs)
-            part = torch.stack((u * c - v * s, v * c + u * s), dim).reshape(*u.shape[:-1], width)
+            u, v = unpair(part, layout)
+            cos_u, sin_u, cos_v, sin_v = (t.narrow(-1, first_freq, width // 2) for t in tables)
+            rotated = (u * cos_u - v * sin_u, v * cos_v + u * sin_v)
+            part = torch.stack(rotated, -2 if layout == "half" else -1).reshape(
+                *u.shape[:-1], width
+            )
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

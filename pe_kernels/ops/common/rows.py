@@ -76,6 +76,8 @@ def named_tensors(args: RowArgs) -> dict[str, Tensor | None]:
 
 def check(args: RowArgs, where: Tokens, device: torch.device, per_token: bool = False) -> None:
     """``per_token`` also allows positions with the whole shape of the tokens."""
+    if parse(args.spec).source is not None:
+        raise ValueError(f"spec must hold its own frequencies, got {args.spec!r}")
     tokens.check_dtypes(args, device)
     where.check_sizes(per_token)
     Dropout.of(args).check(where.shape, device)

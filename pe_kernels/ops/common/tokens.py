@@ -137,6 +137,10 @@ class Tokens(NamedTuple):
                     f"offset must have shape () or ({batch},), got {tuple(offsets.shape)}"
                 )
 
+    def is_packed(self) -> bool:
+        """Whether they are (tokens, heads), in which the would-be batch dim holds the heads."""
+        return len(self.shape) == 2 and self.seq == 0 and not self.vary_by_row()
+
     def vary_by_row(self) -> bool:
         """Whether positions or offsets are given for each batch row."""
         if self.offsets is not None and self.offsets.numel() != 1:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from pe_kernels.ops.common.dtensor import Mesh, Split
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import overlap
+from pe_kernels.ops.rope import angles, overlap
 from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, head_dim, pair
 
 
 def rope(*values: Any) -> Outputs:
     args = RopeArgs(*values)
-    mesh = Mesh(args.data(), args)
+    mesh = Mesh(args.data(), args, cos=args.cos, sin=args.sin)
     args.check()  # on global shapes, so that every rank raises alike
     return pair(_rope(args, mesh))
 
@@ -21,7 +21,7 @@ def rope(*values: Any) -> Outputs:
 def rope_out(*values: Any) -> None:
     """Shards may have to be rearranged, so the results are computed first and copied."""
     args = RopeOutArgs(*values)
-    mesh = Mesh({**args.rope.data(), **args.outputs()}, args)
+    mesh = Mesh({**args.rope.data(), **args.outputs()}, args, cos=args.cos, sin=args.sin)
     args.check()
     overlap.refuse_gradient(args.named_tensors())
     data = {**args.outputs(), **args.rope.data()}
@@ -34,14 +34,23 @@ def rope_out(*values: Any) -> None:
 def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
     inputs = args.inputs()
     split, *k_split = (mesh.split(x, Tokens.of_rows(x, args)) for _, x, _ in inputs)
-    if k_split and k_split != [split]:
+    if k_split and (k_split != [split] or _cuts_a_group(args, mesh, split)):
         return [y for each in args.apart() for y in _rope(each, mesh)]
     if mesh.holds_nothing:
         return [mesh.wrap_nothing(split, x) for _, x, _ in inputs]
     # A mean across heads needs them all. Each rank then keeps its own again.
     heads = head_dim(args)
     whole = [None if args.across_heads and dim == heads else dim for dim in split]
-    local = mesh.localize(Tokens.of_rows(args.q, args), whole)
+    if args.cos is None or args.sin is None:
+        local = mesh.localize(Tokens.of_rows(args.q, args), whole)
+    else:
+        # Along a dim of 1 that broadcasts, every rank takes the whole.
+        seq = None if angles.table_broadcasts(args) else Tokens.of_rows(args.q, args).seq
+        sizes = zip(angles.table_dims(args), args.cos.shape, strict=False)
+        dims = [dim if size != 1 or dim == seq else None for dim, size in sizes]
+        local = {"cos": mesh.local(args.cos, whole, dims), "sin": mesh.local(args.sin, whole, dims)}
+    if args.frequencies is not None:
+        local["frequencies"] = _local_frequencies(args, args.frequencies, mesh, whole)
     for name, each in zip("qk", inputs, strict=False):
         local[name] = mesh.local(each.x, whole, range(each.x.dim()))
         local[f"{name}_weight"] = _local_weight(each, heads, mesh, whole)
@@ -50,6 +59,23 @@ def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
         mesh.respread(mesh.wrap_like(y, whole, x), split)
         for (_, x, _), y in zip(inputs, given(outputs), strict=True)
     ]
+
+
+def _cuts_a_group(args: RopeArgs, mesh: Mesh, split: Split) -> bool:
+    """Whether a shard may end among the heads that share frequencies."""
+    if args.frequencies is None or (heads := angles.frequency_heads(args.frequencies)) == 1:
+        return False
+    return heads % mesh.count_shards(split, angles.head_dim(args)) != 0
+
+
+def _local_frequencies(args: RopeArgs, frequencies: Tensor, mesh: Mesh, split: Split) -> Tensor:
+    heads, dim = angles.frequency_heads(frequencies), angles.head_dim(args)
+    if heads == 1 or dim is None:
+        return mesh.local(frequencies, split, ())
+    if not _cuts_a_group(args, mesh, split):
+        return mesh.local(frequencies, split, [*[None] * (frequencies.dim() - 2), dim])
+    each = mesh.local(frequencies, split, ()).repeat_interleave(args.q.shape[dim] // heads, -2)
+    return each.narrow(-2, *mesh.span(args.q.shape[dim], split, dim))
 
 
 def _local_weight(each: Input, heads: int, mesh: Mesh, split: Split) -> Tensor | None:

@@ -1,6 +1,5 @@
 """Registers ``rope`` and ``rope_backward``."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor, fx
 from pe_kernels.backends import state
 from pe_kernels.core import checks
 from pe_kernels.core.spec import NONE
-from pe_kernels.ops.common import jagged, ranks, tokens
+from pe_kernels.ops.common import jagged, tokens
 from pe_kernels.ops.common.op import Op
-from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import reference
+from pe_kernels.ops.rope import rearrange, reference
+from pe_kernels.ops.rope.angles import check_no_positions
 from pe_kernels.ops.rope.schema import (
     BACKWARD_SCHEMA,
     SCHEMA,
@@ -26,6 +25,8 @@ from pe_kernels.ops.rope.schema import (
 
 # q_weight, k_weight, eps, weight_offset and across_heads.
 Norm = tuple[Tensor | None, Tensor | None, float | None, float, bool]
+# frequencies, cos and sin.
+Angles = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _PACKAGE = "pe_kernels.ops.rope"
 
@@ -33,16 +34,16 @@ _PACKAGE = "pe_kernels.ops.rope"
 @fx.wrap
 def rope(
     q: Tensor, k: Tensor | None, spec: str, positions: Tensor | None, offset: int | Tensor,
-    seq_dim: int | None, norm: Norm | None = None,
+    seq_dim: int | None, norm: Norm | None = None, angles: Angles | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Runs the op on a user's arguments. FX records it as one node."""
-    q, k = ROPE.run(from_user(q, k, spec, positions, offset, seq_dim, norm))
+    q, k = ROPE.run(from_user(q, k, spec, positions, offset, seq_dim, norm, angles))
     return q if k is None else (q, k)
 
 
 def from_user(
     q: Tensor, k: Tensor | None, spec: str, positions: Tensor | None, offset: int | Tensor,
-    seq_dim: int | None, norm: Norm | None,
+    seq_dim: int | None, norm: Norm | None, angles: Angles | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Checks the types of a user's arguments, and gives the values of ``RopeArgs``."""
     q_weight, k_weight, eps, weight_offset, across_heads = norm or (None, None, 0.0, 0.0, False)
@@ -54,6 +55,10 @@ def from_user(
         raise checks.wrong_type("q_weight", q_weight, "a tensor or None")
     if not (k_weight is None or isinstance(k_weight, Tensor)):
         raise checks.wrong_type("k_weight", k_weight, "a tensor or None")
+    frequencies, cos, sin = angles or (None, None, None)
+    if angles and frequencies is None and not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        checks.tensor("cos", cos)
+        checks.tensor("sin", sin)
     if type(eps) is not float or type(weight_offset) is not float or type(across_heads) is not bool:
         if eps is None:
             eps = torch.finfo(torch.float64 if q.dtype == torch.float64 else torch.float32).eps
@@ -61,81 +66,61 @@ def from_user(
         across_heads = checks.flag("across_heads", across_heads)
     offsets, offset, seq_dim = tokens.from_user(q, positions, offset, seq_dim)
     return (
-        q, k, q_weight, k_weight, positions, offsets, offset, spec, seq_dim,
+        q, k, q_weight, k_weight, frequencies, cos, sin, positions, offsets, offset, spec, seq_dim,
         eps, weight_offset, across_heads, norm is not None, False, state.choice,
     )  # fmt: skip
 
 
 class Rope(torch.autograd.Function):
-    """A rotation alone keeps no input. A norm keeps its inputs, and backward finds it again."""
+    """A rotation alone keeps no input. A norm keeps its inputs, and so do frequencies that are
+    trained."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[RopeArgs, Outputs], *inputs: Tensor | None) -> Outputs:
         (args, outputs), wanted = call, ctx.needs_input_grad[1:]
-        kept = list(inputs) if args.norm else [None] * 4
+        if args.inverse and wanted[4]:
+            raise ValueError("inverse must be False with frequencies that are trained, got True")
+        ctx.reads_inputs = args.norm or wanted[4]
+        kept = list(inputs[:4]) if ctx.reads_inputs else [None] * 4
         for n, y in enumerate(outputs):
-            if y is not None and not (wanted[n] or wanted[2 + n]):
+            if y is not None and not (wanted[n] or wanted[2 + n] or wanted[4]):
                 ctx.mark_non_differentiable(y)
                 kept[n] = kept[2 + n] = None
         # An offset that backward never reads may be advanced in place before it.
-        ctx.save_for_backward(*kept, args.positions, None if args.spec == NONE else args.offsets)
+        offsets = None if args.spec == NONE else args.offsets
+        ctx.save_for_backward(*kept, args.frequencies, args.cos, args.sin, args.positions, offsets)
         ctx.options = (
-            args.offset, args.spec, args.seq_dim, args.eps, args.weight_offset, args.across_heads
+            args.offset, args.spec, args.seq_dim,
+            args.eps, args.weight_offset, args.across_heads, args.norm,
         )  # fmt: skip
-        ctx.norm, ctx.inverse, ctx.backend = args.norm, args.inverse, args.backend or state.choice
+        ctx.inverse, ctx.backend = args.inverse, args.backend or state.choice
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> Gradients:
-        q, k, q_weight, k_weight, *place = ctx.saved_tensors
-        wants_q, wants_k, wants_q_weight, wants_k_weight = ctx.needs_input_grad[1:]
-        has_q = q_grad is not None and (wants_q or wants_q_weight)
-        has_k = k_grad is not None and (wants_k or wants_k_weight)
+        q, k, q_weight, k_weight, *angles, positions, offsets = ctx.saved_tensors
+        wants_q, wants_k, wants_q_weight, wants_k_weight, wants_angles = ctx.needs_input_grad[1:]
+        has_q = q_grad is not None and (wants_q or wants_q_weight or wants_angles)
+        has_k = k_grad is not None and (wants_k or wants_k_weight or wants_angles)
         if has_q and has_k:
             inputs, grads = (q, k, q_weight, k_weight), (q_grad, k_grad)
-            mask = [wants_q, wants_k, wants_q_weight, wants_k_weight]
+            mask = [wants_q, wants_k, wants_q_weight, wants_k_weight, wants_angles]
         elif has_q:
             inputs, grads = (q, None, q_weight, None), (q_grad, None)
-            mask = [wants_q, False, wants_q_weight, False]
+            mask = [wants_q, False, wants_q_weight, False, wants_angles]
         elif has_k:  # in the place of q
             inputs, grads = (k, None, k_weight, None), (k_grad, None)
-            mask = [wants_k, False, wants_k_weight, False]
+            mask = [wants_k, False, wants_k_weight, False, wants_angles]
         else:
-            return (None,) * 5
-        if ctx.norm:
-            found = ROPE_BACKWARD.run((*inputs, *grads, *place, *ctx.options, mask, ctx.backend))
+            return (None,) * 6
+        rest = (positions, offsets, *ctx.options)
+        if ctx.reads_inputs:
+            found = ROPE_BACKWARD.run((*inputs, *angles, *grads, *rest, mask, ctx.backend))
         else:
-            options = (*ctx.options, False, not ctx.inverse, ctx.backend)
-            found = (*ROPE.run((*grads, None, None, *place, *options)), None, None)
-        return (None, *found) if has_q else (None, None, found[0], None, found[2])
-
-
-def merge_heads(args: RopeArgs, like: Sequence[Tensor]) -> tuple[RopeArgs, list[ranks.MergedHeads]]:
-    """The call in four dims. Each input's heads are merged in the memory order of its ``like``."""
-    heads = [ranks.MergedHeads(x, Tokens.of_rows(args.q, args).seq) for x in like]
-    k = None if args.k is None else heads[1].merge(args.k)
-    return args._replace(q=heads[0].merge(args.q), k=k, seq_dim=heads[0].seq_dim), heads
-
-
-def _rearrange(args: RopeArgs, kernel: Callable[[RopeArgs], Outputs]) -> Outputs:
-    if args.q.dim() <= ranks.MAX_DIMS:
-        return kernel(args)
-    merged, heads = merge_heads(args, [each.x for each in args.inputs()])
-    return pair([each.restore(y) for each, y in zip(heads, given(kernel(merged)), strict=True)])
-
-
-def _rearrange_backward(
-    args: RopeBackwardArgs, kernel: Callable[[RopeBackwardArgs], Gradients]
-) -> Gradients:
-    if args.q.dim() <= ranks.MAX_DIMS:
-        return kernel(args)
-    merged, heads = merge_heads(args.rope, [each.x for each in args.rope.inputs()])
-    k_grad = None if args.k_grad is None else heads[1].merge(args.k_grad)
-    args = args._replace(q_grad=heads[0].merge(args.q_grad), k_grad=k_grad)
-    found = kernel(args._replace(q=merged.q, k=merged.k, seq_dim=merged.seq_dim))
-    of_inputs = (None if y is None else heads[n].restore(y) for n, y in enumerate(found[:2]))
-    return (*of_inputs, *found[2:])
+            values = (*grads, None, None, *angles, *rest, not ctx.inverse, ctx.backend)
+            found = (*ROPE.run(values), None, None, None)
+        return (None, *found) if has_q else (None, None, found[0], None, found[2], found[4])
 
 
 def _jagged(args: RopeArgs) -> Outputs:
@@ -144,7 +129,12 @@ def _jagged(args: RopeArgs) -> Outputs:
     if args.k is not None and not jagged.share_rows(name, args.q, args.k):
         return pair([_jagged(each)[0] for each in args.apart()])
     k = None if args.k is None else jagged.Rows("k", args.k, q.seq).dense
-    outputs = ROPE.run(args._replace(q=q.dense, k=k, **q.place(args)))
+    if args.cos is None or args.sin is None:
+        place = q.place(args)
+    else:
+        check_no_positions(args)
+        place = {"cos": q.align("cos", args.cos), "sin": q.align("sin", args.sin), "seq_dim": q.seq}
+    outputs = ROPE.run(args._replace(q=q.dense, k=k, **place))
     return pair([q.wrap(y) for y in given(outputs)])
 
 
@@ -153,9 +143,9 @@ ROPE = Op(
     SCHEMA,
     RopeArgs,
     reference.rope,
-    rearrange=_rearrange,
+    rearrange=rearrange.forward,
     function=Rope,
-    differentiable=4,
+    differentiable=5,
     jagged=_jagged,
 )
 ROPE_BACKWARD = Op(
@@ -163,5 +153,5 @@ ROPE_BACKWARD = Op(
     BACKWARD_SCHEMA,
     RopeBackwardArgs,
     reference.rope_backward,
-    rearrange=_rearrange_backward,
+    rearrange=rearrange.backward,
 )

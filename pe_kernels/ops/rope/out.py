@@ -4,7 +4,7 @@ An output may be its input. That is found by address at each call, so a compiler
 the two or to keep them apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ from torch.autograd.graph import increment_version
 from pe_kernels import backends
 from pe_kernels.core import checks, private, private_compile, symbols
 from pe_kernels.core.spec import parse, without_start
-from pe_kernels.ops.common import layouts, ranks
 from pe_kernels.ops.common.op import Op
-from pe_kernels.ops.rope import op, overlap, reference
+from pe_kernels.ops.rope import op, overlap, rearrange, reference
 from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs, given
 
 
@@ -25,11 +24,12 @@ from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs, given
 def rope_out(
     q: Tensor, k: Tensor | None, spec: str, positions: Tensor | None, offset: int | Tensor,
     seq_dim: int | None, out: Tensor | Sequence[Tensor] | None, norm: op.Norm | None = None,
+    angles: op.Angles | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Runs the op on a user's arguments. FX records it as one node."""
     if out is None:  # FX knows that only when the graph runs
-        return op.rope(q, k, spec, positions, offset, seq_dim, norm)
-    *values, backend = op.from_user(q, k, spec, positions, offset, seq_dim, norm)
+        return op.rope(q, k, spec, positions, offset, seq_dim, norm, angles)
+    *values, backend = op.from_user(q, k, spec, positions, offset, seq_dim, norm, angles)
     if k is not None and not isinstance(out, (tuple, list)):
         raise checks.wrong_type("out", out, "a pair of tensors if k is given")
     outs: list[Any] = [out] if k is None else list(out)
@@ -57,7 +57,7 @@ class RopeOut(Op[RopeOutArgs, None]):
             OUT_SCHEMA,
             RopeOutArgs,
             reference.rope_out,
-            rearrange=self._merge_heads,
+            rearrange=rearrange.out,
             jagged=_jagged,
         )
         self._eager_cpp_op = self._write
@@ -116,19 +116,6 @@ class RopeOut(Op[RopeOutArgs, None]):
         increment_version(args.out)
         for each in [args] if backend in backends.IN_CPP else _rotated_channels(args, in_place):
             self._run(backend, each)
-
-    def _merge_heads(self, args: RopeOutArgs, kernel: Callable[[RopeOutArgs], None]) -> None:
-        if args.q.dim() <= ranks.MAX_DIMS:
-            return kernel(args)
-        merged, heads = op.merge_heads(args.rope, args.out)
-        outs = [
-            each.merge(out) if each.merges_to_a_view() else layouts.empty_like(x)
-            for each, out, (_, x, _) in zip(heads, args.out, merged.inputs(), strict=True)
-        ]
-        kernel(RopeOutArgs.of(merged, outs))
-        for each, out, y in zip(heads, args.out, outs, strict=True):
-            if not each.merges_to_a_view():
-                out.copy_(each.restore(y))
 
 
 def _rotated_channels(args: RopeOutArgs, in_place: Sequence[bool]) -> list[RopeOutArgs]:

@@ -8,6 +8,7 @@ from pe_kernels.core import symbols
 from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops.common import layouts, reference
 from pe_kernels.ops.common.tokens import Tokens
+from pe_kernels.ops.rope import reference_angles
 from pe_kernels.ops.rope.schema import (
     Gradients,
     Input,
@@ -38,29 +39,59 @@ def rope_out(args: RopeOutArgs) -> None:
 
 def rope_backward(backward: RopeBackwardArgs) -> Gradients:
     """With ``g`` inversely rotated, ``r`` the inverse RMS and ``n = x * r``, an input's gradient is
-    ``r * (w * g - n * mean(w * g * n))``, and a weight's is the sum of ``g * n``.
+    ``r * (w * g - n * mean(w * g * n))``, and a weight's is the sum of ``g * n``. For a pair
+    ``(u, v)`` of ``w * n``, the gradient of its angle is ``u * g_v - v * g_u``.
     """
     args, mask = backward.rope, backward.output_mask
-    found: list[Tensor | None] = [None] * 4
+    found: list[Tensor | None] = [None] * 5
+    sums = []
     grads = _rotate(args, [grad.to(args.working_dtype) for grad in backward.grads()], inverse=True)
     for n, (each, grad) in enumerate(zip(args.inputs(), grads, strict=True)):
         x = each.x.to(args.working_dtype)
-        r = _inv_rms(args, x)
+        r = _inv_rms(args, x) if args.norm else x.new_ones(())
         normed = x * r
         if mask[n]:
             weighted = _weighted(args, each, grad)
-            result = r * (weighted - normed * _mean(args, weighted * normed))
+            result = r * (weighted - normed * _mean(args, weighted * normed)) if args.norm else grad
             found[n] = layouts.in_order_of(each.x, result.to(each.x.dtype))
         if mask[2 + n] and each.weight is not None:
             total = (grad * normed).sum_to_size(_weight_shape(args, each))
             found[2 + n] = total.reshape(each.weight.shape).to(each.weight.dtype).contiguous()
+        if mask[4] and args.frequencies is not None:
+            of_angles = _angle_gradients(args, _weighted(args, each, normed), grad)
+            sums.append(reference_angles.frequency_gradient(args, args.frequencies, of_angles))
+    if sums and args.frequencies is not None:
+        found[4] = sum(sums[1:], sums[0]).to(args.frequencies.dtype)
     return tuple(found)
 
 
+def _angle_gradients(args: RopeArgs, x: Tensor, grad: Tensor) -> Tensor:
+    spec = parse(args.spec)
+    (u, v), (grad_u, grad_v) = (
+        reference.unpair(each.narrow(-1, spec.start or 0, spec.dim), spec.blocks[0].layout)
+        for each in (x, grad)
+    )
+    return u * grad_v - v * grad_u
+
+
 def _rotate(args: RopeArgs, rows: list[Tensor], inverse: bool) -> list[Tensor]:
+    spec = parse(args.spec)
+    if args.cos is not None and args.sin is not None:
+        first, second = reference_angles.of_table(args, args.cos, args.sin)
+        return [reference.rotate_pairs(x, first, second, spec, inverse) for x in rows]
+    if args.frequencies is not None:
+        cos, sin = reference_angles.of_frequencies(args, args.frequencies)
+        rotated = []
+        for x in rows:
+            own = (
+                reference_angles.repeat_heads(args, cos, x),
+                reference_angles.repeat_heads(args, sin, x),
+            )
+            rotated.append(reference.rotate_pairs(x, own, own, spec, inverse))
+        return rotated
     if args.spec == NONE:
         return rows
-    return reference.rotate(rows, Tokens.of_rows(args.q, args), parse(args.spec), inverse)
+    return reference.rotate(rows, Tokens.of_rows(args.q, args), spec, inverse)
 
 
 def _mean(args: RopeArgs, values: Tensor) -> Tensor:

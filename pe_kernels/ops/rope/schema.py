@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from pe_kernels.core import checks, symbols
-from pe_kernels.core.spec import NONE, parse
+from pe_kernels.core.spec import MAX_NORM_CHANNELS, NONE, parse
 from pe_kernels.ops.common import layouts, reference, tokens
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import overlap
+from pe_kernels.ops.rope import angles, overlap
 
-MAX_NORM_CHANNELS = 16384  # under one mean: a Triton program holds them all at once
-
-_INPUTS = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight"
-_OPTIONS = f"{tokens.SCHEMA}, float eps, float weight_offset, bool across_heads"
+_INPUTS = (
+    "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? frequencies, Tensor? cos, "
+    "Tensor? sin"
+)
+_OPTIONS = f"{tokens.SCHEMA}, float eps, float weight_offset, bool across_heads, bool norm"
 # The results are no lists: under cpp_wrapper, torch crashes on a list of one tensor.
-SCHEMA = f"rope({_INPUTS}, {_OPTIONS}, bool norm, bool inverse) -> (Tensor, Tensor?)"
-OUT_SCHEMA = f"rope_out({_INPUTS}, {_OPTIONS}, bool norm, bool inverse, Tensor(a!)[] out) -> ()"
+SCHEMA = f"rope({_INPUTS}, {_OPTIONS}, bool inverse) -> (Tensor, Tensor?)"
+OUT_SCHEMA = f"rope_out({_INPUTS}, {_OPTIONS}, bool inverse, Tensor(a!)[] out) -> ()"
 BACKWARD_SCHEMA = (
     f"rope_backward({_INPUTS}, Tensor q_grad, Tensor? k_grad, {_OPTIONS}, bool[] output_mask) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 
 Outputs = tuple[Tensor, Tensor | None]  # for q and for k
-Gradients = tuple[Tensor | None, ...]  # of q, k, q_weight and k_weight
+Gradients = tuple[Tensor | None, ...]  # of q, k, q_weight, k_weight and frequencies
 
 
 def pair(outputs: Sequence[Tensor]) -> Outputs:
@@ -54,6 +55,9 @@ class RopeArgs(NamedTuple):
     k: Tensor | None
     q_weight: Tensor | None
     k_weight: Tensor | None
+    frequencies: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
     positions: Tensor | None
     offsets: Tensor | None
     offset: int
@@ -63,12 +67,12 @@ class RopeArgs(NamedTuple):
     weight_offset: float
     across_heads: bool
     norm: bool
-    inverse: bool  # rotate by the negated angle
+    inverse: bool  # rotate by the negated angle, or by the transpose of a table
     backend: str | None = None
 
     @property
     def working_dtype(self) -> torch.dtype:
-        return reference.working_dtype(self.q, self.q_weight, self.k_weight)
+        return reference.working_dtype(self.q, self.q_weight, self.k_weight, self.frequencies)
 
     def inputs(self) -> list[Input]:
         first = Input("q" if self.norm else "x", self.q, self.q_weight)
@@ -83,18 +87,26 @@ class RopeArgs(NamedTuple):
 
     def data(self) -> dict[str, Tensor | None]:
         name = "q" if self.norm else "x"
-        return {name: self.q, "k": self.k, "q_weight": self.q_weight, "k_weight": self.k_weight}
+        trained = {"q_weight": self.q_weight, "k_weight": self.k_weight}
+        return {name: self.q, "k": self.k, **trained, "frequencies": self.frequencies}
 
     def named_tensors(self) -> dict[str, Tensor | None]:
-        return {**self.data(), "positions": self.positions, "offset": self.offsets}
+        table = {"cos": self.cos, "sin": self.sin}
+        return {**self.data(), **table, "positions": self.positions, "offset": self.offsets}
+
+    def needs_a_sequence(self) -> bool:
+        """Neither a norm alone nor a table that broadcasts does, unless the caller names one."""
+        return self.seq_dim is not None or not (self.spec == NONE or angles.table_broadcasts(self))
 
     def check(self) -> None:
         spec, (name, q, _) = parse(self.spec), self.inputs()[0]
         if spec.kind != "rotary" and not (self.norm and spec.kind == "none"):
             raise ValueError(f"spec must be a rotation, or with a norm none, got a {spec.kind} one")
         checks.operand(name, q, checks.FLOATS)
-        # Without a rotation, only the heads need the sequence to be known.
-        needless = spec.kind == "none" and self.seq_dim is None
+        angles.check_sources(self)
+        if self.cos is not None:
+            angles.check_no_positions(self)
+        needless = not self.needs_a_sequence()
         tokens.check_seq_dim(name, q, -2 if needless else self.seq_dim, has_channels=True)
         spec.check_width(name, q.shape[-1])
         tokens.check_dtypes(self, q.device)
@@ -103,6 +115,7 @@ class RopeArgs(NamedTuple):
             _check_k(self, name, self.k)
         elif self.k_weight is not None:
             raise ValueError("k_weight must be None without k, got a tensor")
+        angles.check(self)
         if self.norm:
             _check_norm(self)
         elif self.q_weight is not None or self.k_weight is not None or self.across_heads:
@@ -117,6 +130,9 @@ class RopeOutArgs(NamedTuple):
     k: Tensor | None
     q_weight: Tensor | None
     k_weight: Tensor | None
+    frequencies: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
     positions: Tensor | None
     offsets: Tensor | None
     offset: int
@@ -174,6 +190,9 @@ class RopeBackwardArgs(NamedTuple):
     k: Tensor | None
     q_weight: Tensor | None
     k_weight: Tensor | None
+    frequencies: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
     q_grad: Tensor
     k_grad: Tensor | None
     positions: Tensor | None
@@ -184,17 +203,20 @@ class RopeBackwardArgs(NamedTuple):
     eps: float
     weight_offset: float
     across_heads: bool
-    output_mask: list[bool]  # which to return, of the gradients of q, k, q_weight and k_weight
+    norm: bool
+    output_mask: list[bool]  # which to return, of the gradients of the first five
     backend: str | None = None
 
     @property
     def rope(self) -> RopeArgs:
         """The forward call."""
-        return RopeArgs(
-            self.q, self.k, self.q_weight, self.k_weight, self.positions, self.offsets, self.offset,
-            self.spec, self.seq_dim, self.eps, self.weight_offset, self.across_heads,
-            norm=True, inverse=False, backend=self.backend,
-        )  # fmt: skip
+        return RopeArgs._make((*self[:7], *self[9:-2], False, self.backend))
+
+    @staticmethod
+    def of(args: RopeArgs, grads: Sequence[Tensor], mask: Sequence[bool]) -> "RopeBackwardArgs":
+        return RopeBackwardArgs._make(
+            (*args[:7], *pair(grads), *args[7:-2], list(mask), args.backend)
+        )
 
     @property
     def working_dtype(self) -> torch.dtype:
@@ -210,15 +232,17 @@ class RopeBackwardArgs(NamedTuple):
         self.rope.check()
         if (self.k is None) != (self.k_grad is None):
             raise ValueError("k_grad must be given exactly when k is, got only one of them")
+        if not self.norm and self.frequencies is None:
+            raise ValueError("norm must be True without frequencies, got False")
         mask, inputs = self.output_mask, self.rope.inputs()
         if (
-            len(mask) != 4
-            or any(wanted and x is None for wanted, x in zip(mask, self[:4], strict=True))
-            or not all(mask[n] or mask[2 + n] for n in range(len(inputs)))
+            len(mask) != 5
+            or any(wanted and x is None for wanted, x in zip(mask, self[:5], strict=True))
+            or not all(mask[n] or mask[2 + n] or mask[4] for n in range(len(inputs)))
         ):
             raise ValueError(
-                "output_mask must ask for a gradient of each input or its weight, and for no "
-                f"other, in the order q, k, q_weight, k_weight, got {mask}"
+                "output_mask must ask for a gradient that each input has a part in, and for no "
+                f"other, in the order q, k, q_weight, k_weight, frequencies, got {mask}"
             )
         for (name, x, _), grad in zip(inputs, self.grads(), strict=True):
             checks.operand(f"{name}_grad", grad, (x.dtype,), x.device)
@@ -229,10 +253,10 @@ class RopeBackwardArgs(NamedTuple):
                 )
 
     def allocate(self) -> Gradients:
-        masked = zip(self[:4], self.output_mask, strict=True)
-        q, k, *weights = (x if is_wanted else None for x, is_wanted in masked)
+        masked = zip(self[:5], self.output_mask, strict=True)
+        q, k, *trained = (x if is_wanted else None for x, is_wanted in masked)
         inputs = [None if x is None else layouts.empty_like(x) for x in (q, k)]
-        return (*inputs, *(None if x is None else x.new_empty(x.shape) for x in weights))
+        return (*inputs, *(None if x is None else x.new_empty(x.shape) for x in trained))
 
 
 def head_dim(args: RopeArgs) -> int:
@@ -245,11 +269,12 @@ def _check_k(args: RopeArgs, name: str, k: Tensor) -> None:
     checks.operand("k", k, (args.q.dtype,), args.q.device)
     spec, where, shape = parse(args.spec), Tokens.of_rows(args.q, args), args.q.shape
     shared, parts = [-1], " and channels"
-    if args.spec != NONE:
-        shared = [where.seq, -1] if spec.start is None else [where.seq]
+    if args.spec != NONE and spec.start is not None:
+        shared, parts = [], ""
+    if args.spec != NONE and args.needs_a_sequence():
+        shared.append(where.seq)
         parts = ", batch, length and channels" if spec.start is None else ", batch and length"
-        # In packed (tokens, heads, channels) input, the would-be batch dim holds the heads.
-        if len(shape) > 2 and not (len(shape) == 3 and where.seq == 0 and not where.vary_by_row()):
+        if len(shape) > 2 and not where.is_packed():
             shared.append(where.batch)
     if k.dim() != len(shape) or any(symbols.holds(shape[d] != k.shape[d]) for d in shared):
         raise ValueError(

@@ -26,6 +26,8 @@ def encoding_named(name):
 
 
 class Model(nn.Module):
+    offset = FAR
+
     def __init__(self, name, tied=True, sparse=False):
         super().__init__()
         encoding = encoding_named(name)
@@ -39,7 +41,7 @@ class Model(nn.Module):
     def forward(self, ids):
         x = self.embedding(ids)
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
-        q, k = self.rope(q, k, offset=FAR, seq_dim=2)
+        q, k = self.rope(q, k, offset=self.offset, seq_dim=2)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         logits = self.head(x + attended.transpose(1, 2).flatten(2))
         return functional.cross_entropy(logits.flatten(0, 1).float(), ids.roll(1, 1).flatten())

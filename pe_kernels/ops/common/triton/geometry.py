@@ -39,7 +39,8 @@ class Positions(NamedTuple):
     batch: int | None
 
     @staticmethod
-    def of(tokens: Tokens, args: PositionArgs) -> "Positions":
+    def of(tokens: Tokens, args: PositionArgs, table_by_batch: bool = False) -> "Positions":
+        """``table_by_batch`` says that a table of cosines and sines varies along the batch."""
         positions = _widened(args.positions)
         offsets = None if args.spec == NONE else _widened(args.offsets)
         dim_strides, axis_stride = {}, 0
@@ -51,7 +52,7 @@ class Positions(NamedTuple):
         seq_stride, batch_stride = dim_strides.get(tokens.seq, 0), dim_strides.get(tokens.batch, 0)
         offset_stride = 0 if offsets is None or offsets.numel() == 1 else offsets.stride(0)
         length = tokens.shape[tokens.seq]
-        varies_by_batch = batch_stride or offset_stride
+        varies_by_batch = batch_stride or offset_stride or table_by_batch
         if varies_by_batch and length == 1:  # in decoding, the batch serves as the sequence
             sizes = TokenSizes(
                 tokens.shape[tokens.batch], 0, batch_stride, axis_stride, 0, offset_stride
@@ -124,7 +125,7 @@ def num_freqs(spec: Spec) -> int:
 
 def freqs(spec: Spec, device: torch.device) -> Tensor | None:
     """The frequency table, with the rows that ``csrc/interface.h`` lists."""
-    return constants.on_device(_freqs, device, spec)[0] if spec.blocks else None
+    return constants.on_device(_freqs, device, spec)[0] if spec.blocks and not spec.source else None
 
 
 def _freqs(device: torch.device, spec: Spec) -> tuple[Tensor]:

@@ -29,6 +29,7 @@ HALF = tl.constexpr("half")
 INTERLEAVED = tl.constexpr("interleaved")
 # The rows of the frequency table.
 INCREMENT_LOW, INCREMENT_HIGH, PHASE, GAIN, RATE, AXIS = map(tl.constexpr, range(6))
+NUM_FIELDS = tl.constexpr(6)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class KernelConfig:
     has_unencoded_id: bool  # the tokens of one id get no position
     maybe_in_place: bool  # an output may be its input
     ptx: bool  # NVIDIA's assembly is allowed
+    source: str | None  # of a rotation's angles, as in the spec
+    angles_by_head: bool = False
+    table_align: int = 1  # as align, for the caller's cosines and sines
+    table_is_dense: bool = False  # their entries are adjacent
+    table_per_channel: bool = False  # and not per pair
 
     @staticmethod
     def of(
@@ -75,6 +81,7 @@ class KernelConfig:
             has_unencoded_id=has_unencoded_id,
             maybe_in_place=maybe_in_place,
             ptx=launch.USES_PTX,
+            source=spec.source,
         )
 
 
@@ -195,6 +202,20 @@ def load_freqs(column: tl.tensor, mask: tl.tensor, CONFIG: tl.constexpr) -> tl.t
 
 
 @jit
+def phase_at(whole: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The top 32 bits of position * increment. It wraps, which drops only whole turns."""
+    p_low, p_high = whole.to(tl.uint32), (whole >> 32).to(tl.uint32)
+    return tl.umulhi(p_low, low) + p_low * high + p_high * low
+
+
+@jit
+def phase_of_fraction(fraction: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    turns = fraction * rate
+    turns -= tl.floor(turns + 0.5)
+    return (turns * 2147483648.0).to(tl.int32).to(tl.uint32, bitcast=True) << 1
+
+
+@jit
 def compute_phases(
     position_args: tl.tuple,
     s: tl.tensor,
@@ -213,13 +234,9 @@ def compute_phases(
         whole = tl.where(axes == axis, other_whole, whole)
         fraction = tl.where(axes == axis, other_fraction, fraction)
         nan_if_invalid = tl.where(axes == axis, other_nan, nan_if_invalid)
-    # The top 32 bits of position * increment. It wraps, which drops only whole turns.
-    p_low, p_high = whole.to(tl.uint32), (whole >> 32).to(tl.uint32)
-    phase = tl.umulhi(p_low, low) + p_low * high + p_high * low
+    phase = phase_at(whole, low, high)
     if CONFIG.float_positions:
-        turns = fraction * rate
-        turns -= tl.floor(turns + 0.5)
-        phase += (turns * 2147483648.0).to(tl.int32).to(tl.uint32, bitcast=True) << 1
+        phase += phase_of_fraction(fraction, rate)
         gain += nan_if_invalid
     return phase, gain
 
@@ -249,13 +266,13 @@ def compute_cos_sin(
     position_args: tl.tuple, s: tl.tensor, row_mask: tl.tensor, freqs: tl.tensor, pair: tl.tensor,
     scale: tl.tensor, sign: tl.tensor, BOXED_SEGMENT: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The cosine, the sine and its negative, for the given pairs of a segment."""
+    """The cosine and the sine, for the given pairs of a segment."""
     increments, gain = load_freqs(
         freqs + BOXED_SEGMENT.value.first_freq + pair, pair < BOXED_SEGMENT.value.width // 2, CONFIG
     )
     phase, gain = compute_phases(position_args, s, row_mask, increments, gain * scale, CONFIG)
     sin = gain * sign * sine(phase, False, CONFIG.ptx)
-    return gain * sine(phase, True, CONFIG.ptx), sin, sin * -1.0
+    return gain * sine(phase, True, CONFIG.ptx), sin
 
 
 @jit

@@ -63,10 +63,19 @@ class Tiling(NamedTuple):
     along_seq: bool
 
 
-def tile(rows: Rows, blocks: int, tile_tokens: int) -> Tiling:
-    """For programs that each take one of ``blocks`` blocks of channels."""
+def tile(
+    rows: Rows,
+    blocks: int,
+    tile_tokens: int,
+    position_desc: Positions | None = None,
+    angle_heads: int = 1,
+) -> Tiling:
+    """For programs that each take one of ``blocks`` blocks of channels.
+
+    ``angle_heads`` have angles of their own, and a program keeps to the heads that one serves.
+    """
     args, ids, table, first = rows.args, rows.ids, rows.table, rows.inputs[0]
-    position_desc = Positions.of(
+    position_desc = position_desc or Positions.of(
         Tokens.of_rows(first, args) if ids is None else Tokens.of_ids(ids, args), args
     )
     sources = rows.inputs if ids is None else [ids]
@@ -88,6 +97,8 @@ def tile(rows: Rows, blocks: int, tile_tokens: int) -> Tiling:
     programs = blocks * tiles * (x.batch * x.heads + k.batch * k.heads)
     max_tiles = MAX_TILES_ALONG_SEQ if along_seq else launch.MAX_TILES_PER_PROGRAM
     tiles_per_item = launch.choose_tiles_per_program(programs, max_tiles)
+    if angle_heads > 1:
+        tiles_per_item = math.gcd(tiles_per_item, x.heads // angle_heads, k.heads // angle_heads)
     x_work_items = _work_items(x, tiles, tiles_per_item, along_seq)
     k_work_items = _work_items(k, tiles, tiles_per_item, along_seq)
     x, k = (_divide_strides(each, align if ids is None else 1, align) for each in (x, k))

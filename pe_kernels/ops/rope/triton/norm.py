@@ -12,6 +12,7 @@ import triton.language as tl
 
 from pe_kernels.ops.common.triton import kernels
 from pe_kernels.ops.common.triton.kernels import COPY, INTERLEAVED
+from pe_kernels.ops.rope.triton import angles
 
 SMALLEST_SQUARE = tl.constexpr(2.0**-126)  # below it a mean square counts as zero
 
@@ -112,35 +113,34 @@ def _rotate_pairs(
     u: tl.tensor, v: tl.tensor, cos_sin: tl.tuple, BOXED_SEGMENT: tl.constexpr
 ) -> tl.tuple:
     if BOXED_SEGMENT.value.layout != COPY:
-        cos, sin, minus_sin = cos_sin
-        u, v = tl.fma(u, cos, v * minus_sin), tl.fma(v, cos, u * sin)
+        u, v = angles.rotate_pairs(u, v, cos_sin)
     return u, v
 
 
 @kernels.jit
 def _segment_cos_sin(
-    position_args: tl.tuple, s: tl.tensor, row_mask: tl.tensor, freqs: tl.tensor,
+    angle_args: tl.tuple, position_args: tl.tuple, tile: tl.tuple,
     SIGN: tl.constexpr, BOXED_SEGMENT: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     SEGMENT: tl.constexpr = BOXED_SEGMENT.value
     if SEGMENT.layout == COPY:
-        cos_sin = (s, s, s)  # unused
+        cos_sin = tile  # unused
     else:
         pair = tl.arange(0, SEGMENT.pairs)[None, :]
-        cos_sin = kernels.compute_cos_sin(
-            position_args, s, row_mask, freqs, pair, 1.0, SIGN, BOXED_SEGMENT, CONFIG
+        cos_sin = angles.cos_sin(
+            angle_args, position_args, tile, pair, 1.0, SIGN, BOXED_SEGMENT, CONFIG
         )
     return cos_sin
 
 
 @kernels.jit
 def _norm_rotate_tensor(
-    program: tl.tensor, pointers: tl.tuple, shared_args: tl.tuple,
+    program: tl.tensor, pointers: tl.tuple, shared_args: tl.tuple, angle_args: tl.tuple,
     desc: tl.tuple, work_items: tl.tuple, split: tl.tuple,
     SHAPE: tl.constexpr, SEGMENTS: tl.constexpr, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, out, weight, grad, partials = pointers
-    positions, offsets, freqs, offset, sizes, eps, weight_offset = shared_args
+    x, out, weight, grad, partials, freq_partials = pointers
+    positions, offsets, offset, sizes, eps, weight_offset = shared_args
     programs_per_chunk, rounds = split.programs_per_chunk.to(tl.int32), split.rounds.to(tl.int32)
     chunk, program_head = program // programs_per_chunk, (program % programs_per_chunk).to(tl.int64)
     row, zero_1x1 = tl.arange(0, SHAPE.rows)[:, None], tl.zeros((1, 1), tl.int64)
@@ -156,6 +156,12 @@ def _norm_rotate_tensor(
         if partials is not None:
             zeros = _zeros(row, SEGMENTS[i])
             sums += (zeros, zeros)
+    # With learned frequencies one segment rotates, and this is it.
+    ROTATED: tl.constexpr = 1 if SEGMENTS[0].value.layout == COPY else 0
+    freq_sums = ()  # type: tuple[tl.tensor, ...]
+    if freq_partials is not None:
+        for _axis in tl.static_range(tl.constexpr(CONFIG.axes)):
+            freq_sums += (_zeros(row, SEGMENTS[ROTATED]),)
 
     for work_item in range(
         chunk * rounds, tl.minimum((chunk + 1) * rounds, work_items.total.to(tl.int32))
@@ -170,13 +176,16 @@ def _norm_rotate_tensor(
         is_token = s < desc.length
         row_mask = is_token & is_head
         position_args = (b, positions, offsets, offset, sizes)
+        tile = (s, is_token, h, desc.heads)
         cos_sin = ()  # type: tl.tuple
         for i in tl.static_range(len(SEGMENTS)):
             cos_sin += (
-                _segment_cos_sin(position_args, s, is_token, freqs, SIGN, SEGMENTS[i], CONFIG),
+                _segment_cos_sin(angle_args, position_args, tile, SIGN, SEGMENTS[i], CONFIG),
             )
         in_offset, out_offset = kernels.row_offsets(desc, b, s, h)
         grad_offset = b * desc.grad_batch + s * desc.grad_seq + h * desc.grad_head
+        if freq_partials is not None:
+            angle_grads = _zeros(row, SEGMENTS[ROTATED])
 
         for _ in range(count):
             values, out_grads = (), ()  # type: tuple[tl.tuple, ...], tuple[tl.tuple, ...]
@@ -184,8 +193,11 @@ def _norm_rotate_tensor(
                 values += (_load(x + in_offset * CONFIG.align, row_mask, SEGMENTS[i]),)
                 if grad is not None:  # load now: the compiler moves no load above a mean's barriers
                     out_grads += (_load(grad + grad_offset * CONFIG.align, row_mask, SEGMENTS[i]),)
-            mean_square = _mean(values, values, split.inv_count, SHAPE) + eps
-            inv_rms = tl.where(mean_square < SMALLEST_SQUARE, 0.0, tl.rsqrt(mean_square))
+            if eps is None:
+                inv_rms = None
+            else:
+                mean_square = _mean(values, values, split.inv_count, SHAPE) + eps
+                inv_rms = tl.where(mean_square < SMALLEST_SQUARE, 0.0, tl.rsqrt(mean_square))
             if grad is None:
                 kernels.barrier_if_in_place(CONFIG)
                 out_rows = out + out_offset * CONFIG.align
@@ -198,15 +210,21 @@ def _norm_rotate_tensor(
                     )
                 if partials is not None:
                     sums = _add_products(sums, grads, values, inv_rms)
+                if freq_partials is not None:
+                    angle_grads += _angle_gradient(values, inv_rms, weights, grads, ROTATED)
                 if out is not None:
                     out_args = (out + out_offset * CONFIG.align, row_mask, split.inv_count)
                     _input_gradient(values, inv_rms, weights, grads, out_args, SHAPE, SEGMENTS)
                 grad_offset += desc.grad_head
             in_offset += desc.in_head
             out_offset += desc.out_head
+        if freq_partials is not None:
+            freq_sums = _add_by_axis(freq_sums, angle_grads, position_args, s, is_token, CONFIG)
 
+    first = chunk * desc.heads + heads if SHAPE.across_heads else zero_1x1 + program
+    if freq_partials is not None:
+        _store_by_axis(freq_partials, first, is_head, freq_sums, SHAPE, SEGMENTS[ROTATED])
     if partials is not None:
-        first = chunk * desc.heads + heads if SHAPE.across_heads else zero_1x1 + program
         for i in tl.static_range(len(SEGMENTS)):
             sum_u, sum_v = sums[2 * i], sums[2 * i + 1]
             if not SHAPE.across_heads:
@@ -239,6 +257,46 @@ def _add_products(
 
 
 @kernels.jit
+def _angle_gradient(
+    values: tl.tuple, inv_rms: tl.tensor, weights: tl.tuple, grads: tl.tuple, INDEX: tl.constexpr
+) -> tl.tensor:
+    """Of the pairs of one segment, whose ``grads`` are inversely rotated."""
+    u, v = values[INDEX]
+    if inv_rms is not None:
+        u, v = u * inv_rms, v * inv_rms
+    if len(weights) > 0:
+        u, v = u * weights[INDEX][0], v * weights[INDEX][1]
+    return tl.fma(u, grads[INDEX][1], v * grads[INDEX][0] * -1.0)
+
+
+@kernels.jit
+def _add_by_axis(
+    sums: tl.tuple, angle_grads: tl.tensor, position_args: tl.tuple, s: tl.tensor,
+    is_token: tl.tensor, CONFIG: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A frequency's gradient is the sum of its angle's gradient times the position."""
+    added = ()  # type: tuple[tl.tensor, ...]
+    for axis in tl.static_range(len(sums)):
+        whole, fraction, _ = kernels.read_position(position_args, s, is_token, axis, CONFIG)
+        added += (tl.fma(angle_grads, whole.to(tl.float32) + fraction, sums[axis]),)
+    return added
+
+
+@kernels.jit
+def _store_by_axis(
+    partials: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, sums: tl.tuple,
+    SHAPE: tl.constexpr, BOXED_SEGMENT: tl.constexpr,
+) -> None:  # fmt: skip
+    PAIRS: tl.constexpr = BOXED_SEGMENT.value.width // 2
+    pair = tl.arange(0, BOXED_SEGMENT.value.pairs)[None, :]
+    for axis in tl.static_range(len(sums)):
+        total = sums[axis] if SHAPE.across_heads else tl.sum(sums[axis], 0, keep_dims=True)
+        tl.store(
+            partials + (rows * len(sums) + axis) * PAIRS + pair, total, row_mask & (pair < PAIRS)
+        )
+
+
+@kernels.jit
 def _input_gradient(
     values: tl.tuple, inv_rms: tl.tensor, weights: tl.tuple, grads: tl.tuple, out_args: tl.tuple,
     SHAPE: tl.constexpr, SEGMENTS: tl.constexpr,
@@ -250,35 +308,48 @@ def _input_gradient(
         if len(weights) > 0:
             u, v = u * weights[i][0], v * weights[i][1]
         weighted += ((u, v),)
-    slope = _mean(weighted, values, inv_count, SHAPE) * inv_rms * inv_rms * -1.0
+    if inv_rms is not None:
+        slope = _mean(weighted, values, inv_count, SHAPE) * inv_rms * inv_rms * -1.0
     for i in tl.static_range(len(SEGMENTS)):
-        u = tl.fma(values[i][0], slope, weighted[i][0]) * inv_rms
-        v = tl.fma(values[i][1], slope, weighted[i][1]) * inv_rms
+        u, v = weighted[i]
+        if inv_rms is not None:
+            u, v = (
+                tl.fma(values[i][0], slope, u) * inv_rms,
+                tl.fma(values[i][1], slope, v) * inv_rms,
+            )
         _store(out, row_mask, u, v, SEGMENTS[i])
 
 
 @kernels.kernel
 def norm_rotate(
-    q: tl.tensor, q_out: tl.tensor, q_weight: tl.tensor, q_grad: tl.tensor, q_partials: tl.tensor,
-    k: tl.tensor, k_out: tl.tensor, k_weight: tl.tensor, k_grad: tl.tensor, k_partials: tl.tensor,
-    positions: tl.tensor, offsets: tl.tensor, freqs: tl.tensor, offset: tl.tensor,
-    sizes: tl.tuple, eps: tl.tensor, weight_offset: tl.tensor,
+    q: tl.tensor, q_out: tl.tensor, q_weight: tl.tensor, q_grad: tl.tensor,
+    q_partials: tl.tensor, q_freq_partials: tl.tensor,
+    k: tl.tensor, k_out: tl.tensor, k_weight: tl.tensor, k_grad: tl.tensor,
+    k_partials: tl.tensor, k_freq_partials: tl.tensor,
+    positions: tl.tensor, offsets: tl.tensor, freqs: tl.tensor, offset: tl.tensor, sizes: tl.tuple,
+    learned: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    cos_strides: tl.tuple, sin_strides: tl.tuple, angle_heads: tl.tensor,
+    eps: tl.tensor, weight_offset: tl.tensor,
     q_desc: tl.tuple, q_work_items: tl.tuple, q_split: tl.tuple,
     k_desc: tl.tuple, k_work_items: tl.tuple, k_split: tl.tuple,
     Q_SHAPE: tl.constexpr, K_SHAPE: tl.constexpr, SEGMENTS: tl.constexpr, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes the backward pass if it is given gradients, and else the forward pass."""
+    """Computes the backward pass if it is given gradients, and else the forward pass.
+
+    Backward with no ``eps`` has no norm: it is that of a rotation by learned frequencies.
+    """
     program, q_programs = tl.program_id(0), q_split.programs.to(tl.int32)
-    shared_args = (positions, offsets, freqs, offset, sizes, eps, weight_offset)
+    shared_args = (positions, offsets, offset, sizes, eps, weight_offset)
+    angle_args = (freqs, learned, cos, sin, cos_strides, sin_strides, angle_heads)
     if program < q_programs:
-        q_pointers = (q, q_out, q_weight, q_grad, q_partials)
+        q_pointers = (q, q_out, q_weight, q_grad, q_partials, q_freq_partials)
         _norm_rotate_tensor(
-            program, q_pointers, shared_args,
+            program, q_pointers, shared_args, angle_args,
             q_desc, q_work_items, q_split, Q_SHAPE, SEGMENTS, CONFIG,
         )  # fmt: skip
     elif k is not None:
-        k_pointers = (k, k_out, k_weight, k_grad, k_partials)
+        k_pointers = (k, k_out, k_weight, k_grad, k_partials, k_freq_partials)
         _norm_rotate_tensor(
-            program - q_programs, k_pointers, shared_args,
+            program - q_programs, k_pointers, shared_args, angle_args,
             k_desc, k_work_items, k_split, K_SHAPE, SEGMENTS, CONFIG,
         )  # fmt: skip

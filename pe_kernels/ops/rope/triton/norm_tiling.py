@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from triton.language import constexpr
 
-from pe_kernels.core.spec import NONE, parse
+from pe_kernels.core.spec import parse
 from pe_kernels.ops.common import layouts
-from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.common.triton import geometry, launch
 from pe_kernels.ops.common.triton.geometry import Positions, size, stride
 from pe_kernels.ops.common.triton.kernels import KernelConfig, SegmentBlocks, WorkItems
 from pe_kernels.ops.common.triton.launch import ceil_div, power_of_two
 from pe_kernels.ops.rope.schema import Input, RopeArgs
+from pe_kernels.ops.rope.triton.angles import AngleSource
 from pe_kernels.ops.rope.triton.norm import ProgramSplit, TileShape, norm_rotate
-from pe_kernels.ops.rope.triton.sum_weights import Partials, launch_sum_weights
+from pe_kernels.ops.rope.triton.sum_partials import FrequencyPartials, Partials, launch_sum_partials
 
 _THREAD_ELEMENTS = 32  # of each tensor, in a tile that is larger than usual
 _MAX_WARPS = 16
-# Bounds on the partial sums of a weight's gradient.
+# Bounds on the partial sums of a gradient of a weight, or of the frequencies.
 _MAX_PARTIAL_FLOATS, _MAX_CHUNKS, _MIN_ROWS_IN_SUM = 2**22, 2048, 8
 
 
@@ -31,6 +31,11 @@ class NormTensors(NamedTuple):
     out: Tensor | None
     grad: Tensor | None = None
     weight_out: Tensor | None = None
+
+
+class FrequencyGradient(NamedTuple):
+    out: Tensor
+    adds: bool  # q has been launched apart
 
 
 class NormDesc(NamedTuple):
@@ -66,11 +71,19 @@ class _NormTiling(NamedTuple):
     split: ProgramSplit
 
 
-def launch_norm(args: RopeArgs, tensors: list[NormTensors], given_out: bool) -> None:
+def launch_norm(
+    args: RopeArgs,
+    tensors: list[NormTensors],
+    source: AngleSource,
+    given_out: bool,
+    of_frequencies: FrequencyGradient | None = None,
+) -> None:
     """For one tensor, or for q and k."""
     tensors = [_with_dense_channels(each) for each in tensors]
     first, spec, across_heads = tensors[0].input.x, parse(args.spec), args.across_heads
-    width, position_desc = first.shape[-1], _positions(first, args)
+    width, position_desc = first.shape[-1], source.positions
+    assert position_desc is not None
+    axes, pairs = spec.num_axes or 1, spec.dim // 2
     descs = [_describe(each, position_desc) for each in tensors]
     align = math.gcd(16 // first.itemsize, *(each for x in descs for each in x.strides))
     segments = [SegmentBlocks.whole(segment) for segment in spec.segments(width)]
@@ -80,23 +93,32 @@ def launch_norm(args: RopeArgs, tensors: list[NormTensors], given_out: bool) -> 
 
     pointers: list[Tensor | None] = []
     size_args: list[object] = []
-    tilings, sums = [], []
+    tilings, sums, frequency_sums = [], [], []
     # The kernel always takes q and k. A missing k has null pointers and an empty descriptor.
     for each, x in zip((*tensors, None)[:2], (*descs, NormDesc())[:2], strict=True):
-        has_sums = each is not None and each.weight_out is not None
-        chunks = _choose_num_chunks(x, width, across_heads) if has_sums else 0
-        tiles = _tile(x, across_heads, chunks, all_rows, width, row_bytes)
+        rows_per_chunk = max(x.heads, 1) if across_heads or source.heads > 1 else x.weight_rows
+        chunks = 0
+        if each is not None and (each.weight_out is not None or of_frequencies is not None):
+            floats = width if of_frequencies is None else max(width, axes * pairs)
+            chunks = _choose_num_chunks(x, rows_per_chunk, floats)
+        tiles = _tile(x, across_heads, rows_per_chunk, chunks, all_rows, width, row_bytes)
         tilings.append(tiles)
         size_args += (x.divide_strides(align), tiles.work_items, tiles.split)
-        partials = None
-        if each is not None and each.weight_out is not None:
-            rows = tiles.split.programs * (x.heads if across_heads else 1)
-            partials = first.new_empty(rows, width, dtype=torch.float32)
-            sums.append(Partials(partials.view(-1, x.weight_rows * width), each.weight_out))
         if each is None:
-            pointers += [None] * 5
-        else:
-            pointers += [each.input.x, each.out, each.input.weight, each.grad, partials]
+            pointers += [None] * 6
+            continue
+        chunks, partials, freq_partials = (
+            tiles.split.programs // tiles.split.programs_per_chunk,
+            None,
+            None,
+        )
+        if each.weight_out is not None:
+            partials = first.new_empty(chunks * rows_per_chunk, width, dtype=torch.float32)
+            sums.append(Partials(partials.view(-1, x.weight_rows * width), each.weight_out))
+        if of_frequencies is not None:
+            shape = (chunks, source.heads, rows_per_chunk // source.heads, axes, pairs)
+            frequency_sums.append(freq_partials := first.new_empty(shape, dtype=torch.float32))
+        pointers += [each.input.x, each.out, each.input.weight, each.grad, partials, freq_partials]
 
     q, k = tilings
     tile_elements = padded_width * max(q.shape.rows, k.shape.rows)
@@ -108,29 +130,19 @@ def launch_norm(args: RopeArgs, tensors: list[NormTensors], given_out: bool) -> 
         args.offset,
         position_desc.sizes,
     )
+    norm_args = (args.eps if args.norm else None, args.weight_offset)
     config = KernelConfig.of(spec, width, position_desc, align, maybe_in_place=given_out)
     launch.launch(
         norm_rotate,
         q.split.programs + k.split.programs,
-        (*pointers, *position_args, args.eps, args.weight_offset, *size_args),
-        (q.shape, k.shape, tuple(map(constexpr, segments)), config),
+        (*pointers, *position_args, *source.arguments(), *norm_args, *size_args),
+        (q.shape, k.shape, tuple(map(constexpr, segments)), source.configure(config, spec.dim)),
         min(_MAX_WARPS, max(warps, 1 if across_heads else launch.WARPS)),
     )
-    if sums:
-        launch_sum_weights(*sums)
-
-
-def _positions(x: Tensor, args: RopeArgs) -> Positions:
-    tokens = Tokens.of_rows(x, args)
-    if args.spec == NONE and args.seq_dim is None:  # any dim will do, and a long one tiles best
-        tokens = tokens._replace(seq=tokens.shape.index(max(tokens.shape)))
-    position_desc = Positions.of(tokens, args)
-    # A weight or a mean may depend on the real heads, so the batch must not be merged into them.
-    if len(tokens.shape) == 3:
-        position_desc = position_desc._replace(
-            batch=tokens.batch if position_desc.seq == tokens.seq else tokens.seq
-        )
-    return position_desc
+    if of_frequencies is not None:
+        launch_sum_partials(sums, FrequencyPartials(frequency_sums, *of_frequencies))
+    elif sums:
+        launch_sum_partials(sums, None)
 
 
 def _with_dense_channels(each: NormTensors) -> NormTensors:
@@ -158,18 +170,23 @@ def _describe(each: NormTensors, position_desc: Positions) -> NormDesc:
     return NormDesc(batch, length, heads, weight_rows, weight_stride, *strides)
 
 
-def _choose_num_chunks(x: NormDesc, width: int, across_heads: bool) -> int:
-    """Enough chunks to keep a device busy. Each writes a partial sum of the weight's gradient."""
-    rows_per_chunk = x.heads if across_heads else x.weight_rows
+def _choose_num_chunks(x: NormDesc, rows_per_chunk: int, width: int) -> int:
+    """Enough chunks to keep a device busy. Each writes partial sums, in rows of ``width``."""
     useful_chunks = x.batch * x.length * x.heads // (rows_per_chunk * _MIN_ROWS_IN_SUM)
     return max(1, min(useful_chunks, _MAX_CHUNKS, _MAX_PARTIAL_FLOATS // (rows_per_chunk * width)))
 
 
 def _tile(
-    x: NormDesc, across_heads: bool, chunks: int, all_rows: int, width: int, row_bytes: int
+    x: NormDesc,
+    across_heads: bool,
+    rows_per_chunk: int,
+    chunks: int,
+    all_rows: int,
+    width: int,
+    row_bytes: int,
 ) -> _NormTiling:
     heads = max(x.heads, 1)
-    programs_per_chunk = 1 if across_heads else x.weight_rows
+    programs_per_chunk = 1 if across_heads else rows_per_chunk
     tiles_per_item, head_groups = 1, 1
     if across_heads:
         rows, steps = power_of_two(heads), x.length

@@ -16,9 +16,11 @@ from pe_kernels.ops.common.triton.kernels import (
     locate_work_item,
 )
 from pe_kernels.ops.common.triton.tiling import Rows
+from pe_kernels.ops.rope.triton import angles
+from pe_kernels.ops.rope.triton.angles import AngleSource
 
 
-def launch_rotate(rows: Rows, inverse: bool = False) -> None:
+def launch_rotate(rows: Rows, inverse: bool = False, source: AngleSource | None = None) -> None:
     rows = rows.with_dense_channels()
     x, segments, end = rows.inputs[0], [], 0
     for segment in rows.spec.segments(x.shape[-1]):
@@ -28,13 +30,21 @@ def launch_rotate(rows: Rows, inverse: bool = False) -> None:
         segments.append(SegmentBlocks(*segment, block, first, end))
     max_pairs = max(each.pairs for each in segments)
     tile_tokens = max(1, launch.TILE_BYTES // (2 * x.itemsize * max_pairs))
-    tiles = tiling.tile(rows, end, tile_tokens)
+    source = source or AngleSource()
+    tiles = tiling.tile(rows, end, tile_tokens, source.positions, source.heads)
     k = (rows.inputs[1], rows.outputs[1]) if len(rows.inputs) == 2 else (None, None)
     sign = -1.0 if inverse else 1.0
-    arguments = (x, rows.outputs[0], *k, *tiles.arguments, *tiles.k_arguments, sign)
-    launch.launch(
-        rotate, tiles.programs, arguments, (tiles.config, tuple(map(tl.constexpr, segments)))
+    arguments = (
+        x,
+        rows.outputs[0],
+        *k,
+        *tiles.arguments,
+        *tiles.k_arguments,
+        sign,
+        *source.arguments(),
     )
+    config = source.configure(tiles.config, rows.spec.dim)
+    launch.launch(rotate, tiles.programs, arguments, (config, tuple(map(tl.constexpr, segments))))
 
 
 @kernels.jit
@@ -42,6 +52,7 @@ def _rotate_block(
     block: tl.tensor,
     tile: tl.tuple,
     position_args: tl.tuple,
+    angle_args: tl.tuple,
     source: tl.tuple,
     target: tl.tuple,
     BOXED_SEGMENT: tl.constexpr,
@@ -50,7 +61,7 @@ def _rotate_block(
     # Triton 3.6 passes an object to a function only if it is boxed in a constexpr.
     SEGMENT: tl.constexpr = BOXED_SEGMENT.value
     PAIRS: tl.constexpr = SEGMENT.pairs
-    s, row_mask, count, freqs, scale, sign = tile
+    s, row_mask, h, heads, count, scale, sign = tile
     x, in_offset, x_head, ids, lookup = source
     out, out_offset, out_head, seed, token_numbers, dropout_options = target
     WIDTH: tl.constexpr = CONFIG.width
@@ -61,8 +72,15 @@ def _rotate_block(
         c = block * (2 * PAIRS) + tl.arange(0, 2 * PAIRS)[None, :]
         c, channel_mask = SEGMENT.channel + c, c < SEGMENT.width
     if SEGMENT.layout != COPY:
-        cos, sin, minus_sin = kernels.compute_cos_sin(
-            position_args, s, row_mask, freqs, pair, scale, sign, BOXED_SEGMENT, CONFIG
+        factors = angles.cos_sin(
+            angle_args,
+            position_args,
+            (s, row_mask, h, heads),
+            pair,
+            scale,
+            sign,
+            BOXED_SEGMENT,
+            CONFIG,
         )
 
     in_ptrs = input_pointers(x, ids, in_offset, c, CONFIG)
@@ -85,7 +103,7 @@ def _rotate_block(
             else:
                 u, v = tl.split(tl.reshape(row, (s.shape[0], PAIRS, 2)))
             kernels.barrier_if_in_place(CONFIG)
-            y, z = tl.fma(u, cos, v * minus_sin), tl.fma(v, cos, u * sin)
+            y, z = angles.rotate_pairs(u, v, factors)
             if CONFIG.has_unencoded_id:
                 y, z = tl.where(unencoded, u * scale, y), tl.where(unencoded, v * scale, z)
             if SEGMENT.layout == HALF:
@@ -117,6 +135,8 @@ def rotate(
     offset: tl.tensor, scale: tl.tensor, scales: tl.tensor,
     sizes: tl.tuple, lookup: tl.tuple, desc: tl.tuple, work_items: tl.tuple,
     k_desc: tl.tuple, k_work_items: tl.tuple, sign: tl.tensor,
+    learned: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    cos_strides: tl.tuple, sin_strides: tl.tuple, angle_heads: tl.tensor,
     CONFIG: tl.constexpr, SEGMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     if scales is not None:
@@ -136,12 +156,13 @@ def rotate(
 
     in_offset, out_offset = kernels.row_offsets(desc, b, s, h)
     position_args = (b, positions, offsets, offset, sizes)
-    tile = (s, s < sizes.length, count, freqs, scale, sign)
+    angle_args = (freqs, learned, cos, sin, cos_strides, sin_strides, angle_heads)
+    tile = (s, s < sizes.length, h, desc.heads, count, scale, sign)
     source = (x, in_offset, desc.in_head, ids, lookup)
     target = (out, out_offset, desc.out_head, seed, token_numbers, dropout_options)
     for i in tl.static_range(len(SEGMENTS)):
         if (block >= SEGMENTS[i].value.first) & (block < SEGMENTS[i].value.end):
             _rotate_block(
                 block - SEGMENTS[i].value.first,
-                tile, position_args, source, target, SEGMENTS[i], CONFIG,
+                tile, position_args, angle_args, source, target, SEGMENTS[i], CONFIG,
             )  # fmt: skip

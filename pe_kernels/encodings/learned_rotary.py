@@ -1,0 +1,135 @@
+"""A rotation whose frequencies are a parameter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pe_kernels.core import checks, settings
+from pe_kernels.core.spec import LAYOUTS
+from pe_kernels.encodings import functional
+from pe_kernels.encodings.base import Rotating
+from pe_kernels.ops.rope import out as rope_out_op
+from pe_kernels.ops.rope.op import Angles
+
+
+def _set_freeze(rope: "LearnedRotary", freeze: object) -> None:
+    rope.frequencies.requires_grad_(not checks.flag("freeze", freeze))
+
+
+class LearnedRotary(Rotating):
+    """A ``Rotary`` whose frequencies can be trained, loaded or overwritten.
+
+    A pair's angle is the sum, over the axes, of the position times the frequency. It is exact for
+    the stored value at any position, and no table is built.
+
+    Args:
+        frequencies: The first value of the parameter, in radians per position: ``(pairs,)``,
+            ``(heads, pairs)`` or ``(axes, heads, pairs)``. It is copied, as float32. Each of its
+            heads serves an equal group of adjacent heads of an input. With axes, positions end in
+            a dim of axes.
+        layout: As for ``Rotary``.
+        start: Likewise.
+        gain: Likewise.
+        freeze: Leaves the frequencies untrained.
+        seq_dim: The sequence dim, for calls that give none.
+
+    Example:
+        >>> rope = LearnedRotary([1.0], layout="half")
+        >>> rope(torch.tensor([[1.0, 0.0]]), offset=2)[0, 1].backward()
+        >>> rope.frequencies.grad  # 2 * cos(2)
+        tensor([-0.8323])
+    """
+
+    _rotates = True
+
+    layout = settings.read_only("layout", lambda rope: rope._pe_layout)
+    start = settings.read_only("start", lambda rope: rope._pe_start)
+    gain = settings.read_only("gain", lambda rope: rope._pe_gain)
+    dim = settings.read_only("dim", lambda rope: 2 * rope.frequencies.shape[-1])
+    freeze = settings.setting(
+        "freeze", lambda rope: not rope.frequencies.requires_grad, _set_freeze
+    )
+
+    def __init__(
+        self,
+        frequencies: Tensor | Sequence[Any],
+        *,
+        layout: str,
+        start: int | None = None,
+        gain: float = 1.0,
+        freeze: bool = False,
+        seq_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._pe_layout = checks.choice("layout", layout, LAYOUTS)
+        self._pe_start = checks.optional_integer("start", start)
+        self._pe_gain = checks.finite("gain", gain)
+        self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
+        self.frequencies = nn.Parameter(
+            _first_value(frequencies), not checks.flag("freeze", freeze)
+        )
+        self._describe()  # which checks the shape
+
+    def _describe(self) -> tuple[str, Angles]:
+        frequencies = self.frequencies
+        spec = functional.learned_spec(frequencies, self._pe_layout, self._pe_start, self._pe_gain)
+        return spec, (frequencies, None, None)
+
+    @property
+    def _spec(self) -> str:  # type: ignore[override]
+        return self._describe()[0]
+
+    def forward(
+        self,
+        x: Tensor,
+        k: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        offset: int | Tensor = 0,
+        seq_dim: int | None = None,
+        out: Tensor | tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """As ``Rotary.forward``."""
+        if self._pe_seq_dim is not None:
+            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
+        spec, angles = self._describe()
+        return rope_out_op.rope_out(x, k, spec, positions, offset, seq_dim, out, None, angles)
+
+    _forwards = (forward,)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LearnedRotary":
+        """What ``.to()`` and its like run. The frequencies follow the device, and not the dtype."""
+        own = self._parameters.get("frequencies")
+        kept = () if own is None else (own, own.grad)
+
+        def keep_dtype(x: Tensor) -> Tensor:
+            y = fn(x)
+            is_cast = y.dtype != x.dtype and any(x is each for each in kept)
+            return x.to(y.device) if is_cast else y
+
+        return super()._apply(keep_dtype, recurse)  # type: ignore[no-any-return,no-untyped-call]
+
+    def extra_repr(self) -> str:
+        options = {
+            f", start={self.start}": self.start is not None,
+            f", gain={self.gain:g}": self.gain != 1,
+            ", freeze=True": self.freeze,
+        }
+        changed = "".join(text for text, differs in options.items() if differs)
+        shape = tuple(self.frequencies.shape)
+        return f"{shape}, layout={self.layout!r}{changed}{self._described_seq_dim()}"
+
+
+def _first_value(frequencies: Tensor | Sequence[Any]) -> Tensor:
+    allowed = "a tensor or a sequence of real numbers"
+    try:
+        given = torch.as_tensor(frequencies)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise checks.wrong_type("frequencies", frequencies, allowed) from error
+    checks.operand("frequencies", given, checks.FLOATS + checks.INTEGERS)
+    value = given.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if value.numel() == 0:
+        raise ValueError(f"frequencies must not be empty, got shape {tuple(value.shape)}")
+    return value

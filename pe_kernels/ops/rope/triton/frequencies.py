@@ -1,0 +1,86 @@
+"""Converts learned frequencies to frequency tables, as ``csrc/frequencies.h`` does."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from pe_kernels.core.spec import Spec
+from pe_kernels.ops.common.triton import geometry, kernels, launch
+from pe_kernels.ops.common.triton.kernels import (
+    GAIN,
+    INCREMENT_HIGH,
+    INCREMENT_LOW,
+    NUM_FIELDS,
+    RATE,
+)
+
+_BLOCK = 128
+
+# 1 / (2 pi), 32 bits at a time, after its integer part.
+_TURNS_PER_RADIAN = tl.constexpr(
+    (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA)
+)
+
+
+class _Layout(NamedTuple):
+    heads: int
+    pairs: int
+    axis_stride: int
+    head_stride: int
+    pair_stride: int
+
+
+def launch_convert(frequencies: Tensor, spec: Spec) -> Tensor:
+    """A table for each head and axis. Only the rows that a rotation by them reads are filled."""
+    given = frequencies[(None,) * (3 - frequencies.dim())]
+    (axes, heads, pairs), num_freqs = given.shape, geometry.num_freqs(spec)
+    tables = given.new_empty(heads, axes, NUM_FIELDS.value, num_freqs, dtype=torch.int32)
+    arguments = (given, tables, _Layout(heads, pairs, *given.stride()), spec.blocks[0].gain)
+    programs = launch.ceil_div(heads * pairs, _BLOCK)
+    launch.launch(convert_frequencies, programs, arguments, (axes, num_freqs, _BLOCK))
+    return tables
+
+
+@kernels.jit
+def _turn_bits(shift: tl.tensor) -> tl.tensor:
+    """``floor(2**shift / (2 pi))``, modulo 2**32."""
+    word, high, low = shift >> 5, tl.zeros_like(shift), tl.zeros_like(shift)
+    for i in tl.static_range(7):
+        high = tl.where(word == i, tl.full((), _TURNS_PER_RADIAN[i], tl.int64), high)
+        low = tl.where(word == i, tl.full((), _TURNS_PER_RADIAN[i + 1], tl.int64), low)
+    return ((high << (shift & 31)) | (low >> (32 - (shift & 31)))) & 0xFFFFFFFF
+
+
+@kernels.jit
+def _phase_increment(frequency: tl.tensor) -> tl.tensor:
+    bits = frequency.to(tl.int32, bitcast=True).to(tl.int64)
+    exponent, mantissa = ((bits >> 23) & 0xFF) - 150, (bits & 0x7FFFFF) | 0x800000
+    increment = mantissa * ((_turn_bits(exponent + 32) << 32) | _turn_bits(exponent + 64))
+    increment += (((mantissa * _turn_bits(exponent + 96)) >> 31) + 1) >> 1
+    return tl.where(bits < 0, -increment, increment)
+
+
+@kernels.kernel
+def convert_frequencies(
+    frequencies: tl.tensor, tables: tl.tensor, layout: tl.tuple, gain: tl.tensor,
+    AXES: tl.constexpr, NUM_FREQS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    head, pair = index // layout.pairs, index % layout.pairs
+    source, mask = (
+        frequencies + head * layout.head_stride + pair * layout.pair_stride,
+        head < layout.heads,
+    )
+    gains = tl.zeros((BLOCK,), tl.float32) + gain
+    for axis in range(AXES):
+        frequency = tl.load(source + axis * layout.axis_stride, mask, 0)
+        gains += frequency * 0.0  # NaN for one that is not finite
+        column = tables + (head * AXES + axis) * (NUM_FIELDS * NUM_FREQS) + pair
+        increment, rate = _phase_increment(frequency), frequency * 0.15915494309189535
+        tl.store(column + INCREMENT_LOW * NUM_FREQS, increment.to(tl.int32), mask)
+        tl.store(column + INCREMENT_HIGH * NUM_FREQS, (increment >> 32).to(tl.int32), mask)
+        tl.store(column + RATE * NUM_FREQS, rate.to(tl.int32, bitcast=True), mask)
+    first = tables + head * (AXES * NUM_FIELDS * NUM_FREQS) + pair
+    tl.store(first + GAIN * NUM_FREQS, gains.to(tl.int32, bitcast=True), mask)
