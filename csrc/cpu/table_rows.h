@@ -68,6 +68,12 @@ void fill_from_table(const Geometry& g, const Buffers& io, int64_t b, int64_t s,
                         float* second) {
     const auto of_type = [&](auto element) {
       const auto* row = static_cast<const decltype(element)*>(data) + table_row(table, b, s, head);
+      // The next token's row is asked for now, since the rows between would hide it from the
+      // processor.
+      const int64_t entries = table.entry > 2 ? 0 : g.angles.pairs * (1 + g.angles.per_channel);
+      for (int64_t i = 0; i < entries * table.entry; i += kLineBytes / sizeof element) {
+        prefetch(row + i, table.seq * sizeof element);
+      }
       read_table_row(g.angles, row, table.entry, sign, first, second);
     };
     table.type == kFloat64 ? of_type(double{}) : with_type(table.type, of_type);

@@ -1,6 +1,7 @@
 """``python -m pe_kernels check``: what is installed, and whether it computes the right values."""
 
 import importlib.metadata
+import itertools
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -68,12 +69,52 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
             yield "a gradient of norm_rotate", *pair
 
 
+def _results_of_tensor_angles(
+    dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The same for a table and for learned frequencies, each alone and with a norm."""
+    generator = torch.Generator().manual_seed(0)
+    x, grad = torch.randn(2, 1, 4, _LENGTH, _WIDTH, generator=generator).to(dtype)
+    table = torch.randn(2, _LENGTH, _WIDTH, generator=generator).to(dtype)
+    frequencies = torch.rand(2, 4, _WIDTH // 2, generator=generator)
+    positions = pe.positions.grid(_LENGTH // 8, 8) + _OFFSET
+    for name, has_norm in itertools.product(("RotaryTable", "LearnedRotary"), (False, True)):
+        leaves, exact = [x.to(device, copy=True)], [x.double()]
+        encoding: pe.RotaryTable | pe.LearnedRotary
+        options: dict[str, Any] = {"seq_dim": 2}
+        if name == "RotaryTable":
+            encoding, (cos, sin) = pe.RotaryTable(*table.to(device), layout="half"), table.double()
+        else:
+            encoding = pe.LearnedRotary(frequencies.to(device), layout="half")
+            options["positions"] = positions.to(device)
+            leaves.append(encoding.frequencies)
+            exact.append(frequencies.double().requires_grad_())
+            angles = torch.einsum("sa,ahp->hsp", positions.double(), exact[1]).tile(2)
+            cos, sin = angles.cos(), angles.sin()
+        own, wide = leaves[0].requires_grad_(), exact[0].requires_grad_()
+        y = pe.norm_rotate(own, None, encoding, **options) if has_norm else encoding(own, **options)
+        if has_norm:
+            wide = wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+        u, v = wide.chunk(2, -1)
+        expected = wide * cos + torch.cat((-v, u), -1) * sin
+        assert isinstance(y, Tensor)
+        yield name, y, expected.detach()
+        found = torch.autograd.grad(y, leaves, grad.to(device))
+        for pair in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
+            yield f"a gradient of {name}", *pair
+
+
 def _fault(name: str, device: torch.device) -> str | None:
     with pe.use_backend(name):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            for what, actual, expected in _results(dtype, device):
+            for what, actual, expected in (
+                *_results(dtype, device),
+                *_results_of_tensor_angles(dtype, device),
+            ):
                 error = (actual.detach().cpu().double() - expected).abs()
-                allowed = expected.abs() * torch.finfo(dtype).eps / 2 + 1e-6 * expected.abs().max()
+                allowed = (
+                    expected.abs() * torch.finfo(actual.dtype).eps / 2 + 1e-6 * expected.abs().max()
+                )
                 if not (error <= allowed).all():
                     return f"{what} in {dtype} is off by {error.max():.2g}"
     return None

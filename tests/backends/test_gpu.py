@@ -208,6 +208,31 @@ def test_a_forward_call_is_one_launch_and_allocates_only_its_outputs(device):
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == size
 
 
+def test_a_graph_reads_the_learned_frequencies_at_each_replay(device):
+    q = torch.randn(2, 512, 8, 64, device=device, requires_grad=True)
+    rope = pe.LearnedRotary(torch.rand(4, 32, device=device), layout="half", seq_dim=1)
+
+    def run():
+        y = rope(q)
+        return [y.detach(), *torch.autograd.grad(y, [q, rope.frequencies], q.detach())]
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run()
+    with torch.cuda.graph(graph, stream=side):
+        results = run()
+    rope.frequencies.detach().mul_(0.5)
+    graph.replay()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        expected = run()
+        torch.cuda.synchronize()
+    # Forward is one launch and backward two, each after the conversion of the frequencies.
+    assert sum(event.device_type.name == "CUDA" for event in profiler.events()) == 5
+    assert all(map(torch.equal, results, expected))
+
+
 @pytest.mark.parametrize("across_heads", [False, True])
 def test_norm_rotate_is_one_launch_forward_and_two_backward_and_replays(device, across_heads):
     q, k = (torch.randn(2, 512, heads, 64, device=device).requires_grad_() for heads in (8, 2))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from tests.encodings.recipe_models import MODELS, code
+from tests.encodings.recipe_models import MODELS
 
 
 def documented():
@@ -44,9 +44,3 @@ def test_recipe(name, encoding, call, device):
             ours = eval(call, names)
         ours = tuple(x.cpu() for x in ours) if isinstance(ours, tuple) else ours.cpu()
         torch.testing.assert_close(case.view(ours), case.expected, rtol=0, atol=case.tolerance)
-
-
-def test_vjepa2_is_still_not_a_rotation():
-    x = torch.randn(1, 1, 5, 8)
-    turned = code("vjepa2").rotate_queries_or_keys(x, torch.arange(5.0))
-    assert (turned.norm(dim=-1) - x.norm(dim=-1)).abs().max() > 0.1

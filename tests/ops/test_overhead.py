@@ -34,11 +34,14 @@ class Model(torch.nn.Module):
         super().__init__()
         self.embedding = pe.Embedding(5, 16, pe.Learned(9, 16), scale=2.0, dropout=0.1)
         self.sinusoid, self.rope = pe.Sinusoidal(16), pe.Rotary(8, layout="half", seq_dim=1)
+        self.learned = pe.LearnedRotary(torch.rand(2, 4), layout="half", seq_dim=1)
         self.weight = torch.nn.Parameter(torch.ones(8))
 
     def forward(self, ids):
         x = self.sinusoid(self.embedding(ids), dropout=0.1).unflatten(-1, (2, 8))
         q, k = pe.norm_rotate(*self.rope(x, x[:, :, :1]), self.rope, self.weight, self.weight)
+        table = pe.RotaryTable(x[0].detach().cos()[:, 0], x[0].detach().sin()[:, 0], layout="half")
+        q = table(self.learned(q), seq_dim=1)
         cache = self.rope(k.detach(), out=torch.empty_like(k))
         return (q * k + cache).sum()
 

@@ -130,7 +130,7 @@ def of_triton(label, call):
         Path(file.name).write_bytes(launch.binary)
         sass = cuobjdump("-sass", file.name)
     return measure(
-        label, sass, sum(y.numel() for y in outputs) // (launch.grid[0] * launch.threads)
+        label, sass, sum(y.numel() for y in outputs[:2]) // (launch.grid[0] * launch.threads)
     )
 
 

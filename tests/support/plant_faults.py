@@ -16,7 +16,7 @@ FAULTS = [
     ("cpp", "csrc/cpu/position_rows.h", "increment_low * high", "0"),
     ("cpp", "csrc/cpu/position_rows.h", "splat(-1.0f / 720)", "splat(-1.0f / 725)"),
     ("cpp", "csrc/cpu/simd.h", "bits + 0x7fff + (bits >> 16 & 1)", "bits + 0x8000"),
-    ("cpp", "csrc/cpu/position_rows.h", "b == cached.b && ", ""),
+    ("cpp", "csrc/cpu/tile.h", "b == cached.b && ", ""),
     ("cpp", "csrc/cpu/embed_backward.h", "(cut - low) * a.g", "(cut - low) * 4 * a.g"),
     ("cpp", "csrc/cpu/backend.cpp", "if (ids[t] != a.skipped_id)", "if (true)"),
     ("cuda", "csrc/cuda/embed_backward.cu", "inside && n <= last", "inside && n < last"),
@@ -50,11 +50,30 @@ FAULTS = [
     ("cpp", "pe_kernels/ops/rope/out.py", "increment_version(values[-1])", "pass"),
     ("cpp", "csrc/torch/rope_launch.cpp", "skipped = first_rotated;", ""),
     ("reference", "pe_kernels/ops/rope/out.py", "-1, spec.start, spec.dim", "-1, 0, spec.dim"),
+    (
+        "cpp",
+        "csrc/cpu/table_rows.h",
+        "-1.0f, second + g.num_freqs, out + g.num_freqs",
+        "-1.0f, out + g.num_freqs, second + g.num_freqs",
+    ),
+    ("cpp", "csrc/cpu/tile.h", "head == cached.head && ", ""),
+    ("cpp", "csrc/cpu/frequency_gradient.h", "a.adds_to_freq_grad ?", "false ?"),
+    ("cpp", "csrc/cpu/frequency_gradient.h", "c < chunks[tensor]", "c < min(chunks[tensor], 1)"),
+    ("cpp", "csrc/frequencies.h", "turn_bits(exponent + 96)", "0"),
+    ("cpp", "csrc/torch/tokens.cpp", "table->seq = std::exchange(table->batch, 0);", ""),
+    ("refuse_just", "csrc/torch/rope_angles.cpp", "(may_be_one && cos", "(true && cos"),
+    ("cuda", "csrc/cuda/tensor_angles.cuh", "sin[V + i] = -first;", "sin[V + i] *= -1;"),
+    ("cuda", "csrc/cuda/frequency_sums.cuh", "s, first_axis() + axis)", "s, axis)"),
+    ("cuda", "csrc/cuda/norm_tokens.cu", "own, !is_first_round)", "own, false)"),
+    ("cuda", "csrc/cuda/tiling.h", "while (g.angles.heads > 1 &&", "while (false &&"),
+    ("triton", "pe_kernels/ops/rope/triton/angles.py", "(heads // angle_heads)", "heads"),
+    ("triton", "pe_kernels/ops/rope/triton/frequencies.py", "exponent + 96", "exponent + 95"),
+    ("reference", "pe_kernels/ops/rope/reference_angles.py", "+ carry.round().long()", ""),
 ]
 SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_embed_backward", "test_norm"]
 SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
-SUITE += ["ops/test_cpp_ops"]
+SUITE += ["ops/test_cpp_ops", "encodings/test_rotary_table", "encodings/test_learned_rotary"]
 
 
 def is_caught(folder, selection):
