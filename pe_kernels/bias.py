@@ -112,7 +112,7 @@ class ALiBi(Bias):
         return alibi_mask(self._anchor, self.num_heads, q_len, k_len, offset)
 
 
-class RelativeBias(Bias):
+class RelativeBias(Bias, modules.SelfInitialising):
     """Adds a trained value for each head and each bucket of distances (T5).
 
     ``weight`` is ``(num_buckets, num_heads)``, like T5's ``relative_attention_bias.weight``,
@@ -130,8 +130,6 @@ class RelativeBias(Bias):
         >>> torch.equal(bias(1, 3, offset=2)[:, 0], bias.weight[[2, 1, 0]].T)
         True
     """
-
-    _was_built_empty = False  # for older pickles
 
     def __init__(
         self,
@@ -156,14 +154,6 @@ class RelativeBias(Bias):
             f"{super().extra_repr()}, num_buckets={self.num_buckets}, "
             f"max_distance={self.max_distance}, bidirectional={self.bidirectional}"
         )
-
-    def __getattr__(self, name: str) -> Any:
-        # transformers builds a model on the meta device, and then initialises what the checkpoint
-        # lacks, by type. All that it does to a type that it does not know is to ask for this name.
-        is_loading = name == "_is_hf_initialized" and self._was_built_empty
-        if is_loading and not getattr(self.weight, name, False):
-            self.reset_parameters()
-        return super().__getattr__(name)
 
     def _checked(self, name: str, value: Any) -> Any:
         value = super()._checked(name, value)

@@ -49,6 +49,25 @@ class Module(nn.Module):
         _refuse_script()
 
 
+class SelfInitialising(Module):
+    """One that resets its parameters when transformers loads a checkpoint that lacks them.
+
+    transformers builds a model on the meta device, and then initialises what is missing, by type.
+    All that it does to a type that it does not know is to ask for one name.
+    """
+
+    _was_built_empty = False  # for older pickles
+
+    def reset_parameters(self) -> None:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        is_loading = name == "_is_hf_initialized" and self._was_built_empty
+        if is_loading and not any(getattr(each, name, False) for each in self.parameters()):
+            self.reset_parameters()
+        return super().__getattr__(name)
+
+
 @fx.wrap
 def dropout_in_mode(dropout: float, mode: nn.Module, x: object) -> float:
     """``x`` keeps the call in a graph that is unpickled, which traces it again."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.core import checks, settings
+from pe_kernels.core import checks, modules, settings
 from pe_kernels.core.spec import LAYOUTS
 from pe_kernels.encodings import functional
 from pe_kernels.encodings.base import Rotating
@@ -18,7 +18,7 @@ def _set_freeze(rope: "LearnedRotary", freeze: object) -> None:
     rope.frequencies.requires_grad_(not checks.flag("freeze", freeze))
 
 
-class LearnedRotary(Rotating):
+class LearnedRotary(Rotating, modules.SelfInitialising):
     """A ``Rotary`` whose frequencies can be trained, loaded or overwritten.
 
     A pair's angle is the sum, over the axes, of the position times the frequency. It is exact for
@@ -67,10 +67,26 @@ class LearnedRotary(Rotating):
         self._pe_start = checks.optional_integer("start", start)
         self._pe_gain = checks.finite("gain", gain)
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
-        self.frequencies = nn.Parameter(
-            _first_value(frequencies), not checks.flag("freeze", freeze)
-        )
+        first = _first_value(frequencies)
+        is_trained = not checks.flag("freeze", freeze)
+        # The default device, if one is set, decides where the parameter is.
+        self.frequencies = nn.Parameter(torch.as_tensor(first).clone(), is_trained)
+        self._first_value = None if first.is_meta else first.cpu()  # no buffer: to_empty spares it
+        self._was_built_empty = self.frequencies.is_meta
         self._describe()  # which checks the shape
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Restores the constructor's values. If those were on the meta device, it writes NaN."""
+        own, first = self.frequencies, self._first_value
+        if first is None:
+            own.fill_(torch.nan)
+        elif modules.is_dtensor(own):
+            from torch.distributed.tensor import DTensor
+
+            own.copy_(DTensor.from_local(first.to(own.device), own.device_mesh))  # type: ignore[attr-defined]
+        else:
+            own.copy_(first)
 
     def _describe(self) -> tuple[str, Angles]:
         frequencies = self.frequencies
@@ -100,13 +116,13 @@ class LearnedRotary(Rotating):
     _forwards = (forward,)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LearnedRotary":
-        """What ``.to()`` and its like run. The frequencies follow the device, and not the dtype."""
+        """What ``.to()`` and its like run. The frequencies follow the device, and stay float32."""
         own = self._parameters.get("frequencies")
         kept = () if own is None else (own, own.grad)
 
         def keep_dtype(x: Tensor) -> Tensor:
             y = fn(x)
-            is_cast = y.dtype != x.dtype and any(x is each for each in kept)
+            is_cast = y.dtype not in (x.dtype, torch.float32) and any(x is each for each in kept)
             return x.to(y.device) if is_cast else y
 
         return super()._apply(keep_dtype, recurse)  # type: ignore[no-any-return,no-untyped-call]
@@ -123,13 +139,14 @@ class LearnedRotary(Rotating):
 
 
 def _first_value(frequencies: Tensor | Sequence[Any]) -> Tensor:
-    allowed = "a tensor or a sequence of real numbers"
-    try:
-        given = torch.as_tensor(frequencies)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise checks.wrong_type("frequencies", frequencies, allowed) from error
+    given = frequencies
+    if not isinstance(given, Tensor):
+        try:
+            given = torch.tensor(given, dtype=torch.float64, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            allowed = "a tensor or a sequence of real numbers"
+            raise checks.wrong_type("frequencies", given, allowed) from error
     checks.operand("frequencies", given, checks.FLOATS + checks.INTEGERS)
-    value = given.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    if value.numel() == 0:
-        raise ValueError(f"frequencies must not be empty, got shape {tuple(value.shape)}")
-    return value
+    if given.numel() == 0:
+        raise ValueError(f"frequencies must not be empty, got shape {tuple(given.shape)}")
+    return given.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)

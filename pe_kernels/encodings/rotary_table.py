@@ -1,5 +1,8 @@
 """A rotation by the caller's own cosines and sines."""
 
+import copy
+from typing import Any, overload
+
 from torch import Tensor, fx
 
 from pe_kernels.core import checks, private
@@ -46,6 +49,21 @@ class RotaryTable:
         self.layout = checks.choice("layout", layout, LAYOUTS)
         self.dim, self.start = dim, start
 
+    @overload
+    def __call__(
+        self, x: Tensor, k: None = None, *, seq_dim: int | None = None, out: Tensor | None = None
+    ) -> Tensor: ...
+
+    @overload
+    def __call__(
+        self,
+        x: Tensor,
+        k: Tensor,
+        *,
+        seq_dim: int | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
     def __call__(
         self,
         x: Tensor,
@@ -59,6 +77,12 @@ class RotaryTable:
         """As ``Rotary.forward``. The table stands for ``positions`` and ``offset``, which raise."""
         spec, angles = self._describe(x, k)
         return rope_out_op.rope_out(x, k, spec, positions, offset, seq_dim, out, None, angles)
+
+    def to(self, *args: Any, **kwargs: Any) -> "RotaryTable":
+        """A table of ``cos.to(...)`` and ``sin.to(...)``. accelerate moves arguments by it."""
+        moved = copy.copy(self)
+        moved.cos, moved.sin = self.cos.to(*args, **kwargs), self.sin.to(*args, **kwargs)
+        return moved
 
     def _describe(self, x: Tensor, k: Tensor | None) -> tuple[str, Angles]:
         spec = functional.table_spec(x, k, self.layout, self.dim, self.start)

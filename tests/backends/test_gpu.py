@@ -208,6 +208,16 @@ def test_a_forward_call_is_one_launch_and_allocates_only_its_outputs(device):
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == size
 
 
+def captured(run):
+    """A graph of `run`, after one call on the same stream, and the graph's results."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run()
+    with torch.cuda.graph(graph, stream=side):
+        return graph, run()
+
+
 def test_a_graph_reads_the_learned_frequencies_at_each_replay(device):
     q = torch.randn(2, 512, 8, 64, device=device, requires_grad=True)
     rope = pe.LearnedRotary(torch.rand(4, 32, device=device), layout="half", seq_dim=1)
@@ -216,12 +226,7 @@ def test_a_graph_reads_the_learned_frequencies_at_each_replay(device):
         y = rope(q)
         return [y.detach(), *torch.autograd.grad(y, [q, rope.frequencies], q.detach())]
 
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run()
-    with torch.cuda.graph(graph, stream=side):
-        results = run()
+    graph, results = captured(run)
     rope.frequencies.detach().mul_(0.5)
     graph.replay()
     torch.cuda.synchronize()
@@ -245,12 +250,7 @@ def test_norm_rotate_is_one_launch_forward_and_two_backward_and_replays(device, 
         grads = [y.detach() for y in outputs]
         return [*grads, *torch.autograd.grad(outputs, [q, k, *weights], grads)]
 
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run()
-    with torch.cuda.graph(graph, stream=side):
-        results = run()
+    graph, results = captured(run)
     offset += 2**30
     graph.replay()
     torch.cuda.synchronize()

@@ -69,7 +69,7 @@ def budget(name):
     if "norm forward" in name:
         return 24
     if "norm backward" in name:
-        return 44 if "across heads" in name else 36
+        return 44 if re.search("across heads|cuda.*(table|learned)", name) else 36
     return 16 if "embed" in name else 8
 
 
@@ -77,11 +77,13 @@ def test_machine_code_of_the_main_paths(triton, library):
     report = json.loads(
         processes.python("-m", "tests.support.machine_code", "--json").stdout.splitlines()[-1]
     )
-    assert len(report) == 24
+    assert len(report) == 32
     for name, row in report.items():
         assert row["128-bit loads"] and row["128-bit stores"], name
         assert row["rows may be written"] or not re.search("rotary|forward", name), name
-        assert row["spills"] == row["float64"] == 0, name
+        # CUDA's kernel for angles from tensors has a branch that narrows a table of float64.
+        conversions = 8 if re.search("cuda.*(table|learned)", name) else 0
+        assert (row["spills"], row["float64"]) == (0, conversions), name
         assert row["instructions per element"] <= budget(name), (name, row)
 
 

@@ -50,7 +50,7 @@ def test_mochi():
 def test_dinov3(recipes):
     module = code("dinov3_vit")
     config = configure("DINOv3ViT", hidden_size=64, num_attention_heads=2, patch_size=2)
-    theirs = module.DINOv3ViTRopePositionEmbedding(config).eval()
+    theirs = module.DINOv3ViTRotaryEmbedding(config).eval()
     periods = (1 / theirs.inv_freq).bfloat16()
     theirs.inv_freq.copy_(1 / periods.float())
     q, k = torch.randn(2, 1, 2, 5 + 3 * 4, 32)

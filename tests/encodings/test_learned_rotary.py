@@ -189,7 +189,9 @@ def test_it_is_stored_and_built_on_the_meta_device():
             pe.LearnedRotary(each, layout="half", seq_dim=0) for each in (given, torch.ones(2, 4))
         ]
     assert all(each(x.to("meta")).is_meta for each in empty)
-    empty[0].to_empty(device="cpu").load_state_dict(rope.state_dict())
+    for each in empty:
+        each.to_empty(device="cpu").reset_parameters()
+    assert empty[1](x).isnan().all()
     empty[1].load_state_dict(rope.state_dict(), assign=True)
     for other in (*empty, copy.deepcopy(rope), pickle.loads(pickle.dumps(rope))):
         assert torch.equal(other(x), rope(x))
@@ -228,6 +230,37 @@ def in_16_bits():
     return rope
 
 
+def test_float32_is_reached_from_16_bits_and_under_any_default_dtype():
+    assert in_16_bits().float().frequencies.dtype == torch.float32
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        rope = pe.LearnedRotary([0.1234567], layout="half")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(rope.frequencies, torch.tensor([0.1234567]))
+
+
+def test_transformers_initialises_frequencies_that_a_checkpoint_lacks(tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.BertConfig
+
+        def __init__(self, config, rotates=True):
+            super().__init__(config)
+            self.linear = nn.Linear(2, 2)
+            self.rope = pe.LearnedRotary([1.0, 0.3], layout="half") if rotates else None
+            self.post_init()
+
+    Model(transformers.BertConfig(), rotates=False).save_pretrained(tmp_path / "without")
+    model = Model.from_pretrained(tmp_path / "without")
+    assert torch.equal(model.rope.frequencies, torch.tensor([1.0, 0.3]))
+    model.rope.frequencies.detach().add_(0.001)
+    model.save_pretrained(tmp_path / "with")
+    loaded = Model.from_pretrained(tmp_path / "with", dtype=torch.bfloat16)
+    assert_close(loaded.rope.frequencies, model.rope.frequencies, rtol=0, atol=0)
+
+
 X = torch.ones(2, 6, 5, 8)
 
 
@@ -241,7 +274,7 @@ X = torch.ones(2, 6, 5, 8)
         (lambda: learned(17, 1, 4), ValueError, r"axes must be in \[1, 16\], got 17"),
         (lambda: pe.LearnedRotary(8, layout="half"), ValueError, "frequencies must have shape"),
         (lambda: pe.LearnedRotary("1", layout="half"), TypeError, "frequencies must be a tensor"),
-        (lambda: pe.LearnedRotary([1j], layout="half"), TypeError, "the dtype of frequencies"),
+        (lambda: pe.LearnedRotary([1j], layout="half"), TypeError, "sequence of real numbers"),
         (lambda: learned(4, start=-2), ValueError, "negative start"),
         (lambda: learned(4, gain=torch.inf), ValueError, "gain must be finite"),
         (lambda: learned(4, freeze=1), TypeError, "freeze must be a bool"),

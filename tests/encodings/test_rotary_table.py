@@ -39,7 +39,7 @@ def test_the_law_and_its_gradients(device, layout, trains_table):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("by_head", [False, True])
 def test_across_tiles(any_device, many_rows_per_thread, transposed, by_head):
-    length, heads = (19, 3) if backends.is_interpreted() else (150, 19)
+    length, heads = (19, 3) if backends.is_simulated() else (150, 19)
     shape = [2, length, heads, 64] if transposed else [2, heads, length, 64]
     seq = 1 if transposed else 2
     cos, sin = torch.randn(2, *[n if by_head or d != 3 - seq else 1 for d, n in enumerate(shape)])
@@ -151,6 +151,12 @@ def test_its_attributes_are_read_at_each_call():
     own, x = table(), torch.randn(2, 3, 5, 8)
     own.cos, own.layout = COS * 2, "interleaved"
     assert_close(own(x), by_the_law(x, COS * 2, COS, "interleaved"))
+
+
+def test_accelerate_moves_it():
+    given = table(start=0)
+    moved = pytest.importorskip("accelerate.utils").send_to_device(given, "meta")
+    assert moved.cos.is_meta and moved.sin.is_meta and moved.start == 0 and given.cos is COS
 
 
 def test_norm_rotate_calls_a_subclass():

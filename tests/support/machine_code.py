@@ -2,8 +2,8 @@
 
     python -m tests.support.machine_code
 
-Instructions per element are an upper bound: the innermost loop that stores counts as often as the
-launch for that shape goes round it, and every other instruction counts once, taken or not.
+Instructions per element are an upper bound: the innermost loop that stores rows counts as often as
+the launch for that shape goes round it, and every other one counts once, taken or not.
 """
 
 import ctypes
@@ -39,6 +39,7 @@ def norm_calls(name, encoding, heads, **options):
     given = {"positions": positions, "seq_dim": 1, **options}
     yield f"norm forward {name}", partial(pe.norm_rotate, q, k, encoding, *weights, **given)
 
+    @torch.no_grad()
     def backward():
         spec, angles = encoding._describe(*[q, k] * isinstance(encoding, pe.RotaryTable))
         norm = (*weights, 1e-6, 0.0, options.get("across_heads", False))
@@ -83,7 +84,8 @@ def measure(label, sass, elements):
         [text for at, text in code if int(jump[1], 16) <= at <= end] for end, jump in jumps if jump
     ]
     whole = [text for _, text in code]
-    loop = min([each for each in loops if any("STG" in text for text in each)] or [whole], key=len)
+    storing = [each for each in loops if any(re.search(r"STG\S*\.128", text) for text in each)]
+    loop = min(storing or [whole], key=len)
     # After its loop, a norm's backward stores one row of partial sums.
     stores = [text for text in (loop if "backward" in label else whole) if "STG" in text]
     stored = 8 * sum("STG" in text for text in loop)

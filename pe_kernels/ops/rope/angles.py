@@ -41,7 +41,7 @@ def frequency_heads(frequencies: Tensor) -> int:
     return frequencies.shape[-2] if frequencies.dim() > 1 else 1
 
 
-def head_dim(args: "RopeArgs") -> int | None:
+def frequency_head_dim(args: "RopeArgs") -> int | None:
     """The dim of the inputs that the heads of the frequencies serve, if there is one."""
     where = Tokens.of_rows(args.q, args)
     if where.is_packed():
@@ -112,7 +112,8 @@ def _check_frequencies(args: "RopeArgs", frequencies: Tensor) -> None:
         raise TypeError(
             f"frequencies must be float32, got {frequencies.dtype}, which has lost the angles at "
             "far positions. Under FSDP's mixed precision, call fully_shard on the LearnedRotary "
-            "first, with no param_dtype. Load a checkpoint into it with .float()"
+            "first, with no param_dtype. In diffusers, list it in _keep_in_fp32_modules. To go on "
+            "with the rounded values, call its .float()"
         )
     checks.operand("frequencies", frequencies, (torch.float32, torch.float64), args.q.device)
     spec, shape = parse(args.spec), tuple(frequencies.shape)
@@ -121,7 +122,7 @@ def _check_frequencies(args: "RopeArgs", frequencies: Tensor) -> None:
     if not fits_axes or shape[-1] != pairs:
         allowed = f"({pairs},) or (heads, {pairs})" if axes is None else f"({axes}, heads, {pairs})"
         raise ValueError(f"frequencies must have shape {allowed}, got {shape}")
-    heads, dim = frequency_heads(frequencies), head_dim(args)
+    heads, dim = frequency_heads(frequencies), frequency_head_dim(args)
     for name, x, _ in args.inputs():
         if x.shape[-1] > MAX_NORM_CHANNELS:
             raise ValueError(

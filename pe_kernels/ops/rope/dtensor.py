@@ -65,11 +65,11 @@ def _cuts_a_group(args: RopeArgs, mesh: Mesh, split: Split) -> bool:
     """Whether a shard may end among the heads that share frequencies."""
     if args.frequencies is None or (heads := angles.frequency_heads(args.frequencies)) == 1:
         return False
-    return heads % mesh.count_shards(split, angles.head_dim(args)) != 0
+    return heads % mesh.count_shards(split, angles.frequency_head_dim(args)) != 0
 
 
 def _local_frequencies(args: RopeArgs, frequencies: Tensor, mesh: Mesh, split: Split) -> Tensor:
-    heads, dim = angles.frequency_heads(frequencies), angles.head_dim(args)
+    heads, dim = angles.frequency_heads(frequencies), angles.frequency_head_dim(args)
     if heads == 1 or dim is None:
         return mesh.local(frequencies, split, ())
     if not _cuts_a_group(args, mesh, split):

@@ -78,12 +78,13 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[RopeArgs, Outputs], *inputs: Tensor | None) -> Outputs:
         (args, outputs), wanted = call, ctx.needs_input_grad[1:]
-        if args.inverse and wanted[4]:
+        wants_angles = wanted[-1]  # after q, k and their weights
+        if args.inverse and wants_angles:
             raise ValueError("inverse must be False with frequencies that are trained, got True")
-        ctx.reads_inputs = args.norm or wanted[4]
+        ctx.reads_inputs = args.norm or wants_angles
         kept = list(inputs[:4]) if ctx.reads_inputs else [None] * 4
         for n, y in enumerate(outputs):
-            if y is not None and not (wanted[n] or wanted[2 + n] or wanted[4]):
+            if y is not None and not (wanted[n] or wanted[2 + n] or wants_angles):
                 ctx.mark_non_differentiable(y)
                 kept[n] = kept[2 + n] = None
         # An offset that backward never reads may be advanced in place before it.

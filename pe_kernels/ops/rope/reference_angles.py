@@ -66,7 +66,9 @@ def frequency_gradient(args: RopeArgs, frequencies: Tensor, of_angles: Tensor) -
 def _dim_of_heads(args: RopeArgs) -> int | None:
     """None if all heads share their frequencies."""
     assert args.frequencies is not None
-    return None if angles.frequency_heads(args.frequencies) == 1 else angles.head_dim(args)
+    return (
+        None if angles.frequency_heads(args.frequencies) == 1 else angles.frequency_head_dim(args)
+    )
 
 
 def _by_axis(args: RopeArgs, values: Tensor) -> tuple[Tensor, ...]:

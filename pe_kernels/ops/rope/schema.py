@@ -17,6 +17,7 @@ _INPUTS = (
     "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? frequencies, Tensor? cos, "
     "Tensor? sin"
 )
+_NUM_INPUTS = _INPUTS.count("Tensor")
 _OPTIONS = f"{tokens.SCHEMA}, float eps, float weight_offset, bool across_heads, bool norm"
 # The results are no lists: under cpp_wrapper, torch crashes on a list of one tensor.
 SCHEMA = f"rope({_INPUTS}, {_OPTIONS}, bool inverse) -> (Tensor, Tensor?)"
@@ -210,13 +211,14 @@ class RopeBackwardArgs(NamedTuple):
     @property
     def rope(self) -> RopeArgs:
         """The forward call."""
-        return RopeArgs._make((*self[:7], *self[9:-2], False, self.backend))
+        _q_grad, _k_grad, *options, _mask, _backend = self[_NUM_INPUTS:]
+        return RopeArgs._make((*self[:_NUM_INPUTS], *options, False, self.backend))
 
     @staticmethod
     def of(args: RopeArgs, grads: Sequence[Tensor], mask: Sequence[bool]) -> "RopeBackwardArgs":
-        return RopeBackwardArgs._make(
-            (*args[:7], *pair(grads), *args[7:-2], list(mask), args.backend)
-        )
+        *options, _inverse, backend = args[_NUM_INPUTS:]
+        values = (*args[:_NUM_INPUTS], *pair(grads), *options, list(mask), backend)
+        return RopeBackwardArgs._make(values)
 
     @property
     def working_dtype(self) -> torch.dtype:

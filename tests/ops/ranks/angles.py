@@ -13,6 +13,8 @@ from tests.ops.ranks import case
 from tests.ops.ranks.dtensors import S0, S1, S2, R, check, check_compiled, floats, spread
 from tests.ops.ranks.training import Model, load_whole, train_beside
 
+FREQUENCIES = [[0.9, 0.2], [0.6, 0.05]]
+
 
 def by_table(q, k, cos, sin, seq_dim=2):
     return pe.RotaryTable(cos, sin, layout="half")(q, k, seq_dim=seq_dim)
@@ -82,7 +84,7 @@ class WithLearnedRotary(Model):
 
     def __init__(self):
         super().__init__("sinusoidal", tied=False)
-        self.rope = pe.LearnedRotary(torch.rand(2, 2), layout="half")
+        self.rope = pe.LearnedRotary(FREQUENCIES, layout="half")
 
 
 @case()
@@ -91,6 +93,8 @@ def fsdp_trains_the_frequencies(mesh):
     with torch.device("meta"):
         model = WithLearnedRotary()
     fully_shard(model, mesh=mesh).to_empty(device="cpu")
+    model.rope.reset_parameters()
+    assert torch.equal(model.rope.frequencies.full_tensor(), torch.tensor(FREQUENCIES))
     load_whole(model, single, mesh)
     train_beside(model, single, mesh)
 
