@@ -9,13 +9,30 @@
 namespace pe {
 namespace {
 
-// What backward has in the cache for a range of rows. Without a norm, only the gradients.
-struct CachedRows {
-  const float* grads;
-  int64_t grad_step;
-  const float* weights;
-  int64_t weight_step;
-  const float* inv_rms;
+// What the backward of a norm has in the cache for a range of rows.
+struct NormedRows {
+  const float *grads, *weights, *inv_rms;
+  int64_t grad_step, weight_step;
+};
+
+// Where the pairs of the one segment that rotates lie in a row.
+template <Pairing kPairing, class Size>
+struct PairLayout {
+  int64_t channel;
+  Size pairs;
+
+  template <class T>
+  PE_LAMBDA Pairs load(const T* row, uint64_t ahead, int64_t i, int n) const {
+    const FromMemory<T> read{row + channel, ahead};
+    return kPairing == kHalf ? Pairs{read(i, n), read(pairs + i, n)} : read.pairs(2 * i, n);
+  }
+
+  template <class T>
+  PE_LAMBDA void store(T* row, Pairs values, int64_t i, int n) const {
+    if (kPairing == kInterleaved) return store_pairs(row + channel + 2 * i, values, n);
+    pe::store(row + channel + i, values.first, n);
+    pe::store(row + channel + pairs + i, values.second, n);
+  }
 };
 
 // The partial sums of one chunk of q or k, as (heads, axes, pairs).
@@ -26,15 +43,42 @@ class FrequencyGradient {
     if (!x.freq_partials) return;
     sums = x.freq_partials + chunk * size(g);
     std::memset(sums, 0, size(g) * sizeof(float));
-    channel = g.segments[g.segments[0].pairing == kCopy].channel;
   }
 
-  template <bool kHasNorm, class T>
-  void add(const RowRange& range, const Rows<T, float>& in, const CachedRows& cached) const {
-    with_pairs(g.angles.pairs, [&](auto pairs) PE_LAMBDA {
-      if (g.angles.pairing == kHalf) return add<kHasNorm, kHalf>(range, in, cached, pairs);
-      add<kHasNorm, kInterleaved>(range, in, cached, pairs);
+  // After a norm's backward, which has read the inputs already.
+  template <class T>
+  void add(const RowRange& range, const T* in, int64_t in_step, const NormedRows& normed) const {
+    with_layout([&](auto layout) PE_LAMBDA {
+      add_rows(range, layout.pairs, [=](int64_t row, int64_t i, int n) PE_LAMBDA {
+        const Pairs x = layout.load(in + row * in_step, 0, i, n);
+        const Pairs w = layout.load(normed.weights + row * normed.weight_step, 0, i, n);
+        const float inv_rms = normed.inv_rms[row];
+        return cross({x.first * inv_rms * w.first, x.second * inv_rms * w.second},
+                     layout.load(normed.grads + row * normed.grad_step, 0, i, n));
+      });
     });
+  }
+
+  // The whole backward of a rotation without a norm, in one loop, so that the reads of both tensors
+  // and the write overlap. `grads.out` may be null.
+  template <class T>
+  void rotate_and_add(const RowRange& range, const T* in, int64_t in_step, uint64_t in_ahead,
+                      const Rows<T>& grads) const {
+    const CosSinOffsets offsets{g.num_freqs, 0};
+    with_layout([&](auto layout) PE_LAMBDA {
+      add_rows(range, layout.pairs, [=](int64_t row, int64_t i, int n) PE_LAMBDA {
+        const Pairs grad = layout.load(grads.in + row * grads.in_step, grads.ahead, i, n);
+        const Pairs x = layout.load(in + row * in_step, in_ahead, i, n);
+        const float* const cos = grads.position_row + row * grads.position_row_step + i;
+        const Pairs rotated = rotate_pairs(grad, cos, offsets, n);
+        if (grads.out) layout.store(grads.out + row * grads.out_step, rotated, i, n);
+        return cross(x, rotated);
+      });
+    });
+    for (const Segment* each = g.segments; grads.out && each < g.segments + g.num_segments;
+         ++each) {
+      if (each->pairing == kCopy) scale_rows(grads, *each, 1.0f);
+    }
   }
 
   // Adds up the chunks of q and of k. Threads share out the heads and axes.
@@ -58,14 +102,23 @@ class FrequencyGradient {
  private:
   static int64_t size(const Geometry& g) { return g.angles.heads * g.axes * g.angles.pairs; }
 
-  template <Pairing kPairing, class T>
-  PE_INLINE Pairs load_pairs_at(const FromMemory<T>& read, int64_t pairs, int64_t i, int n) {
-    return kPairing == kHalf ? Pairs{read(i, n), read(pairs + i, n)} : read.pairs(2 * i, n);
+  PE_INLINE Floats cross(Pairs x, Pairs grad) {
+    return fma(x.first, grad.second, -(x.second * grad.first));
   }
 
-  template <bool kHasNorm, Pairing kPairing, class T, class Size>
-  void add(const RowRange& range, const Rows<T, float>& in, const CachedRows& cached,
-           Size pairs) const {
+  template <class Body>
+  PE_LAMBDA void with_layout(Body body) const {
+    const int64_t channel = g.segments[g.segments[0].pairing == kCopy].channel;
+    with_pairs(g.angles.pairs, [&](auto pairs) PE_LAMBDA {
+      if (g.angles.pairing == kHalf)
+        return body(PairLayout<kHalf, decltype(pairs)>{channel, pairs});
+      body(PairLayout<kInterleaved, decltype(pairs)>{channel, pairs});
+    });
+  }
+
+  // `of_angles(row, i, n)` is the gradient of the angles of n pairs of a row, from pair i.
+  template <class Size, class OfAngles>
+  void add_rows(const RowRange& range, Size pairs, OfAngles of_angles) const {
     const int64_t axes = g.axes;
     float positions[kMaxAxes];
     int64_t head = range.h / group, member = range.h % group;
@@ -73,18 +126,9 @@ class FrequencyGradient {
       for (int axis = 0; axis < axes && (row == 0 || !range.along_heads); ++axis) {
         positions[axis] = to_float(read_position<kDoubles>(g, io, range.b, range.s + row, axis));
       }
-      const FromMemory<T> input{in.in + row * in.in_step + channel, in.ahead};
-      const FromMemory<float> grad{cached.grads + row * cached.grad_step + channel, 0};
       float* const own = sums + head * axes * pairs;
       for_each_vector(pairs, [&](int64_t i, int n) PE_LAMBDA {
-        Pairs x = load_pairs_at<kPairing>(input, pairs, i, n);
-        if constexpr (kHasNorm) {
-          const FromMemory<float> weight{cached.weights + row * cached.weight_step + channel, 0};
-          const Pairs w = load_pairs_at<kPairing>(weight, pairs, i, n);
-          x = {x.first * cached.inv_rms[row] * w.first, x.second * cached.inv_rms[row] * w.second};
-        }
-        const Pairs d = load_pairs_at<kPairing>(grad, pairs, i, n);
-        const Floats of_angle = fma(x.first, d.second, -(x.second * d.first));
+        const Floats of_angle = of_angles(row, i, n);
         for (int64_t axis = 0; axis < axes; ++axis) {
           float* const at = own + axis * pairs + i;
           store(at, fma(of_angle, splat(positions[axis]), load(at, n)), n);
@@ -100,7 +144,6 @@ class FrequencyGradient {
   const Buffers& io;
   const int64_t group;  // the heads that share frequencies
   float* sums = nullptr;
-  int64_t channel = 0;  // the first that rotates
 };
 
 }  // namespace

@@ -110,16 +110,13 @@ class NormWorker {
       const FrequencyGradient of_frequencies(a, x, n);
       for_each_range(tasks.count * n / tasks.chunks, tasks.count * (n + 1) / tasks.chunks,
                      [&](const RowRange& range, const float* position_row) {
+                       if (!a.has_norm)
+                         return rotation_backward(range, position_row, of_frequencies);
                        inverse_rotate(range, position_row);
-                       if (a.has_norm) {
-                         find_slopes(range);
-                         if (sums && x.out) write_gradients<true, true>(range, sums);
-                         if (sums && !x.out) write_gradients<false, true>(range, sums);
-                         if (!sums && x.out) write_gradients<true, false>(range, sums);
-                       } else if (x.out) {
-                         copy_gradients(range);
-                       }
                        if (a.freq_grad) add_frequency_gradient(range, of_frequencies);
+                       if (sums && x.out) write_gradients<true, true>(range, sums);
+                       if (sums && !x.out) write_gradients<false, true>(range, sums);
+                       if (!sums && x.out) write_gradients<true, false>(range, sums);
                      });
     }
   }
@@ -247,35 +244,33 @@ class NormWorker {
     streamer.can_stream(normed) ? streamer.rotate(normed) : rotate_rows(a.g, normed);
   }
 
-  // Leaves the inversely rotated gradient in `rows`.
-  void inverse_rotate(const RowRange& range, const float* position_row) {
+  // The incoming gradient's rows, on their way to `out`.
+  template <class Out>
+  Rows<T, Out> gradients(const RowRange& range, const float* position_row, Strided<Out> out) const {
     const T* const data = static_cast<const T*>(x.grad);
     const auto grad = along(range, data, x.grad_batch, x.grad_seq, x.grad_head);
-    Rows<T, float> rotated{grad.first, rows, position_row, range.count, grad.step, pitch};
-    rotated.position_row_step = tile.step(range);
-    rotated.ahead = bytes_ahead(grad.step);
-    rotate_rows(a.g, rotated);
+    return {grad.first, out.first, position_row,     range.count,
+            grad.step,  out.step,  tile.step(range), bytes_ahead(grad.step)};
   }
 
-  // Without a norm, that is the input's gradient.
-  void copy_gradients(const RowRange& range) const {
-    const auto out = outputs(range);
-    scale_rows(Rows<float, T>{rows, out.first, nullptr, range.count, pitch, out.step},
-               {kCopy, 0, width}, 1.0f);
+  void rotation_backward(const RowRange& range, const float* position_row,
+                         const FrequencyGradient& of_frequencies) const {
+    const auto grads = gradients(range, position_row, x.out ? outputs(range) : Strided<T>{});
+    if (!a.freq_grad) return rotate_rows(a.g, grads);
+    const auto in = inputs(range);
+    of_frequencies.rotate_and_add(range, in.first, in.step, bytes_ahead(in.step), grads);
   }
 
   void add_frequency_gradient(const RowRange& range, const FrequencyGradient& gradient) const {
     const auto in = inputs(range);
-    Rows<T, float> pairs{in.first, nullptr, nullptr, range.count, in.step};
-    pairs.ahead = a.has_norm ? 0 : bytes_ahead(in.step);  // a norm has read them already
     const auto weight = by_head(range, weights, pitch);
-    if (a.has_norm)
-      return gradient.add<true>(range, pairs, {rows, pitch, weight.first, weight.step, inv_rms});
-    gradient.add<false>(range, pairs, {rows, pitch});
+    gradient.add(range, in.first, in.step, {rows, weight.first, inv_rms, pitch, weight.step});
   }
 
-  // Computes each row's inv_rms and slope.
-  void find_slopes(const RowRange& range) {
+  // Leaves the inversely rotated gradient in `rows`, and computes each row's inv_rms and slope.
+  void inverse_rotate(const RowRange& range, const float* position_row) {
+    rotate_rows(a.g, gradients(range, position_row, Strided<float>{rows, pitch}));
+
     const auto in = inputs(range);
     const auto weight = by_head(range, weights, pitch);
     const uint64_t ahead = bytes_ahead(in.step);
