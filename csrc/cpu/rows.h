@@ -104,9 +104,13 @@ struct CosSinOffsets {
 };
 
 PE_INLINE Pairs rotate_pairs(Pairs x, const float* cos, CosSinOffsets to, int n) {
-  const float* const second = cos + to.second;
-  return {fma(x.first, load(cos, n), -(x.second * load(cos + to.sin, n))),
-          fma(x.second, load(second, n), x.first * load(second + to.sin, n))};
+  Floats c = load(cos, n), s = load(cos + to.sin, n);
+  const Floats first = fma(x.first, c, -(x.second * s));
+  if (__builtin_expect(to.second != 0, false)) {  // or a Rotary would pay for these loads
+    c = load(cos + to.second, n);
+    s = load(cos + to.second + to.sin, n);
+  }
+  return {first, fma(x.second, c, x.first * s)};
 }
 
 // Calls body(size), with a compile-time constant for the usual head sizes. At those sizes the loop
