@@ -201,7 +201,9 @@ def cuda(directory: Path) -> Path:
         *architecture_flags(listed, known_architectures(nvcc)),
     ]
     compiler += ["-Xcompiler=-fPIC,-fvisibility=hidden", *(["-ccbin", *host] * (len(host) == 1))]
-    objects = {source.stem: (source, []) for source in sorted((CSRC / "cuda").glob("*.cu"))}
+    # The norms take the longest to compile, so they start first.
+    sources = sorted((CSRC / "cuda").glob("*.cu"), key=lambda x: ("norm" not in x.name, x.name))
+    objects = {source.stem: (source, []) for source in sources}
     objects["register"] = (CSRC / "cuda/register.cpp", [_interface_flag()])
     # NVIDIA's pip packages keep their libraries in lib, where nvcc does not look.
     link = ["-shared", "-cudart=static", f"-L{Path(nvcc).parent.parent / 'lib'}"]

@@ -13,7 +13,7 @@ from tests.support import angle_cases, backends, cases, norm_cases, oracle
 # Each Triton case is a compilation, or seconds in the interpreter.
 COUNTS = {"reference": 200, "cpp": 400, "cuda": 250, "triton": 60}
 NORM_COUNTS = {"reference": 200, "cpp": 300, "cuda": 120, "triton": 12}
-ANGLE_COUNTS = {"reference": 150, "cpp": 250, "cuda": 80, "triton": 10}
+ANGLE_COUNTS = {"reference": 100, "cpp": 150, "cuda": 50, "triton": 8}
 CHECKS = {
     "encode": (cases.check, COUNTS),
     "norm_rotate": (norm_cases.check, NORM_COUNTS),

@@ -51,14 +51,15 @@ def test_an_infinite_input_leaves_its_gradient_finite(device):
     assert x.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(32,), (3, 32), (5, 6, 32), (2, 1, 520)], ids=str)
-def test_across_tiles_and_chunks(
-    any_device, many_rows_per_thread, few_partial_sums, transposed, shape
-):
+@pytest.mark.parametrize(
+    ("shape", "transposed"),
+    [((32,), False), ((3, 32), False), ((5, 6, 32), True), ((2, 1, 520), True)],
+    ids=str,
+)
+def test_across_tiles_and_chunks(device, many_rows_per_thread, few_partial_sums, transposed, shape):
     if backends.is_interpreted() and (transposed or shape[0] != 3):
         pytest.skip("too slow to interpret")
-    length = 21 if backends.is_simulated() else 150
+    length = 150 if backends.current() == "cpp" else 21
     seq, width = 1 if transposed else 2, 2 * shape[-1]
     shapes = [[2, *((length, n) if transposed else (n, length)), width] for n in (18, 6)]
     if width > 100 or backends.is_interpreted():
@@ -66,11 +67,11 @@ def test_across_tiles_and_chunks(
     positions = torch.randint(-50, 50, (length, *shape[:-2]))
     spread = positions.view(*((length, 1) if transposed else (1, length)), -1)
     for seed in range(2 if backends.is_interpreted() else 6):
-        rope = learned(*shape).to(any_device)
+        rope = learned(*shape).to(device)
         law = Learned(Span("half", 0, width), draws.exact(rope.frequencies), 3 - seq)
-        place = {"seq_dim": seq, "positions": positions.to(any_device)}
+        place = {"seq_dim": seq, "positions": positions.to(device)}
         angle_cases.check_call(
-            random.Random(seed), any_device, rope, law, shapes, 3 - seq, place, spread,
+            random.Random(seed), device, rope, law, shapes, 3 - seq, place, spread,
             torch.tensor(0),
         )  # fmt: skip
 

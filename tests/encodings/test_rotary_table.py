@@ -38,15 +38,15 @@ def test_the_law_and_its_gradients(device, layout, trains_table):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("by_head", [False, True])
-def test_across_tiles(any_device, many_rows_per_thread, transposed, by_head):
+def test_across_tiles(device, many_rows_per_thread, transposed, by_head):
     length, heads = (19, 3) if backends.is_simulated() else (150, 19)
     shape = [2, length, heads, 64] if transposed else [2, heads, length, 64]
     seq = 1 if transposed else 2
     cos, sin = torch.randn(2, *[n if by_head or d != 3 - seq else 1 for d, n in enumerate(shape)])
-    table = pe.RotaryTable(cos.to(any_device), sin.to(any_device), layout="half")
+    table = pe.RotaryTable(cos.to(device), sin.to(device), layout="half")
     for seed in range(1 if backends.is_interpreted() else 3):
         angle_cases.check_call(
-            random.Random(seed), any_device, table, Table(Span("half", 0, 64), cos, sin),
+            random.Random(seed), device, table, Table(Span("half", 0, 64), cos, sin),
             [shape, shape], 3 - seq, {"seq_dim": seq}, torch.tensor(0), torch.tensor(1),
         )  # fmt: skip
 

@@ -31,7 +31,7 @@ def skewed(count, rows):
 def sort_by_cuda(ids, rows):
     """Calls the first three of the backend's `GpuFunctions`, each with a `SortIds`."""
     backend = backends.library_backend(backends.cuda_library().pe_cuda_backend)
-    functions = (ctypes.c_void_p * 3).from_address((ctypes.c_void_p * 6).from_address(backend)[5])
+    functions = (ctypes.c_void_p * 3).from_address((ctypes.c_void_p * 7).from_address(backend)[6])
     count = len(ids)
     tile = max(256, 1 << ((count - 1) // 16).bit_length())
     tiles = -(-count // tile)

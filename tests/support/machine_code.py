@@ -101,7 +101,7 @@ def measure(label, sass, elements):
     }
 
 
-def of_cuda(label, call, listing):
+def of_cuda(label, call, kernels):
     library = ctypes.CDLL(builds.cuda_tiling())
     with backends.cuda_on_the_host(library):
         call()
@@ -119,7 +119,8 @@ def of_cuda(label, call, listing):
         position_row = "19CountingPositionRow" if other_kernel else "17SharedPositionRow"
         flags = f"ELb{other_kernel}ELb{int('dropout' in label)}E"
         name, packets = f"3addINS_8BFloat16ELi8ELNS_9RowSourceE1ENS_{position_row}ILi8EE{flags}", 1
-    (sass,) = [each for each in listing.split("Function : ")[1:] if name in each.split("\n")[0]]
+    (kernel,) = [each for each in kernels if name in each]
+    sass = cuobjdump("-sass", "-arch", "sm_90", "-fun", kernel, libraries.cuda().path)
     return measure(label, sass, 8 * packets * rows_per_thread)
 
 
@@ -140,8 +141,8 @@ def report():
     rows = {f"triton {name}": of_triton(name, call) for name, call in calls()}
     library = libraries.cuda().path
     if library.exists() and "sm_90" in cuobjdump("-lelf", library):
-        listing = cuobjdump("-sass", "-arch", "sm_90", library)
-        rows |= {f"cuda {name}": of_cuda(name, call, listing) for name, call in calls()}
+        kernels = re.findall(r"Function (\w+):", cuobjdump("-res-usage", "-arch", "sm_90", library))
+        rows |= {f"cuda {name}": of_cuda(name, call, kernels) for name, call in calls()}
     return rows
 
 
