@@ -102,6 +102,7 @@ def test_a_model_whose_layers_are_all_of_one_type_needs_no_layer_type():
         read(config | {"sliding_window_pattern": 6})
 
 
+@pytest.mark.filterwarnings("error")
 def test_command_a_plus():
     text = {"model_type": "cohere2_moe", "head_dim": 8, "layer_types": [SLIDING, FULL]}
     text |= {"position_embedding_type": "rope_gptj", "rope_theta": 100, "rotary_pct": 1.0}
@@ -111,6 +112,7 @@ def test_command_a_plus():
     torch.testing.assert_close(rope.frequencies, ladder())
 
 
+@pytest.mark.filterwarnings("error")
 def test_mimo_v2_flash():
     config = {"model_type": "mimo_v2_flash", "head_dim": 24, "swa_head_dim": 24}
     config |= {"rope_theta": 100, "swa_rope_theta": 10, "partial_rotary_factor": 0.334}

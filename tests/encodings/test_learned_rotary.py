@@ -108,13 +108,10 @@ def test_it_builds_no_table_and_keeps_its_input_only_to_train():
     y, grad, *others = sorted(watching.allocations(profiler), reverse=True)
     # The partial sums are bounded. A table of cosines and sines would be as large as x.
     assert y == grad == x.nbytes and sum(others) < x.nbytes / 12
-    for rope.freeze in (False, True):
-        assert (
-            any(
-                each is not None and each.shape == x.shape for each in rope(x).grad_fn.saved_tensors
-            )
-            != rope.freeze
-        )
+    for freeze in (False, True):
+        rope.freeze = freeze
+        y = rope(x)
+        assert any(each is x for each in y.grad_fn.saved_tensors) != freeze
 
 
 def test_launches_on_a_gpu():

@@ -61,7 +61,7 @@ FAULTS = [
     ("cpp", "csrc/cpu/frequency_gradient.h", "c < chunks[tensor]", "c < min(chunks[tensor], 1)"),
     ("cpp", "csrc/frequencies.h", "turn_bits(exponent + 96)", "0"),
     ("cpp", "csrc/torch/tokens.cpp", "table->seq = std::exchange(table->batch, 0);", ""),
-    ("refuse_just", "csrc/torch/rope_angles.cpp", "(may_be_one && cos", "(true && cos"),
+    ("misshapen", "csrc/torch/rope_angles.cpp", "(may_be_one && cos", "(true && cos"),
     ("cuda", "csrc/cuda/tensor_angles.cuh", "sin[V + i] = -first;", "sin[V + i] *= -1;"),
     ("cuda", "csrc/cuda/frequency_sums.cuh", "s, first_axis() + axis)", "s, axis)"),
     ("cuda", "csrc/cuda/norm_tokens.cu", "own, !is_first_round)", "own, false)"),
