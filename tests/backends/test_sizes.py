@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from tests.support import backends, oracle, outs
+from tests.support import angle_cases, backends, draws, oracle, outs
 from tests.support.oracle import Part, Recipe, assert_rounded
 
 
@@ -110,6 +110,27 @@ def test_rotary_past_2_to_the_31_elements(device):
     (grad,) = torch.autograd.grad(y, x, x.detach())
     backward = -torch.arange(length - 3, length)[:, None]
     assert_rounded(grad[0, -3:].transpose(0, 1), *recipe.apply(tail, backward, torch.tensor(0)))
+
+
+@pytest.mark.slow
+def test_angles_as_tensors_past_2_to_the_31_elements(device):
+    backends.needs_room(device)
+    length, span = 524800, angle_cases.Span("half", 0, 128)
+    x = torch.zeros(1, length, 32, 128, dtype=torch.bfloat16, device=device)
+    tail = x[:, -3:].normal_().cpu().double()
+    # The input is its own table, with an entry for every element.
+    expected = angle_cases.Table(span, tail, tail).apply(tail, None, 0)
+    assert_rounded(pe.RotaryTable(x, x, layout="half")(x)[:, -3:], *expected)
+
+    rope = pe.LearnedRotary(torch.rand(8, 64), layout="half").to(device)
+    law = angle_cases.Learned(span, draws.exact(rope.frequencies), head_dim=2)
+    place = torch.arange(length - 3, length)[:, None, None], torch.tensor(0)
+    y, (expected, size) = rope(x, seq_dim=1), law.apply(tail, *place)
+    assert_rounded(y[:, -3:], expected, size)
+    (grad,) = torch.autograd.grad(y, rope.frequencies, x)
+    draws.check_gradient(
+        grad, law.frequencies, expected, tail, law.gradient_size(tail, tail, *place)
+    )
 
 
 @pytest.mark.slow

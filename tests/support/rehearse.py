@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from benchmarks import accumulation, contenders, measure, small_calls, step, workloads
+from benchmarks import accumulation, angles, contenders, measure, small_calls, step, workloads
 from examples.model import Size
 from pe_kernels import backends as selection
 from tests.support import backends
@@ -34,6 +34,9 @@ def main():
     for works in (workloads.MAIN, workloads.VARIANTS, workloads.ONE_TOKEN, workloads.LENGTHS):
         works[:] = dict.fromkeys(map(small, works))
     accumulation.WORK = small(accumulation.WORK)
+    for name, (work, shape) in angles.WORK.items():
+        grid = dataclasses.replace(small(work), length=4)
+        angles.WORK[name] = (grid, (*(min(size, 2) for size in shape[:-1]), *shape[-1:]))
     small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cpu"] = (2, size, torch.float32)
