@@ -30,7 +30,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	  tests/core tests/ops/test_autograd.py tests/ops/test_cpp_ops.py tests/ops/test_overhead.py \
 	  tests/test_compatibility.py \
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
-	  -k "not (avx2 or baseline or drawn_calls and cuda or machine_code)" $(ARGS)
+	  -k "not (avx2 or baseline or drawn_calls and cuda or numbered_calls or machine_code)" $(ARGS)
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)

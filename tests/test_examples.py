@@ -83,6 +83,7 @@ def test_demo_reports_times_and_far_errors(report):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed")
+@pytest.mark.slow
 def test_two_processes_train_as_one_does_on_their_joint_batch(report):
     launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

@@ -47,6 +47,7 @@ def test_a_run_counts_only_for_the_sources_that_it_saw(tmp_path, change):
     assert table.count(ran) == 2 and "| CUDA kernels | not run as it stands |" in table
 
 
+@pytest.mark.slow
 def test_a_stage_that_runs_out_of_time_is_stopped_and_says_so(tmp_path):
     path, command = tmp_path / "record.json", [sys.executable, "-c", "import time; time.sleep(600)"]
     assert gpu_record.record(path, "training", command, MACHINE, seconds=0.2) == 1

@@ -80,6 +80,7 @@ def test_importing_again():
     assert "Overriding" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_compile_cache_does_not_serve_the_gradient_of_another_version(package):
     code = """
         import torch, pe_kernels as pe

@@ -58,6 +58,7 @@ print(*y.flatten().tolist())
 
 
 @pytest.mark.parametrize("backend", ["cpp", pytest.param("reference", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_cpp_wrapper(backend):
     """With one result and with two, forward and backward."""
     rope = pe.Rotary(4, layout="half", frequencies=[1.5, -1e-3], start=2)

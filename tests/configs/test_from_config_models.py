@@ -242,6 +242,7 @@ def silent_results(saved, config):
                 yield [*rope.frequencies.abs().tolist(), rope.gain], [*expected.tolist(), gain]
 
 
+@pytest.mark.slow
 def test_no_key_that_is_left_out_gives_another_rotation_in_silence():
     compared = 0
     for config in default_configs():

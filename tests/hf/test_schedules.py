@@ -97,6 +97,7 @@ def test_dynamic_is_not_compiled_for_each_length():
             tiny.assert_same(at_length(compiled, length), at_length(stock, length))
 
 
+@pytest.mark.slow
 def test_dynamic_breaks_the_graph_in_no_layer():
     def graphs(layers):
         options = {"max_position_embeddings": 16, "num_hidden_layers": layers}

@@ -72,6 +72,7 @@ def test_unpatch_is_exact_and_no_global_changes(family):
 
 
 @every_family
+@pytest.mark.slow
 def test_compiles_with_no_new_break(family):
     def graphs(model):
         found = []

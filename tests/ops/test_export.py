@@ -188,6 +188,7 @@ def through_onnx(model, inputs, shapes):
     return run
 
 
+@pytest.mark.slow
 def test_onnx_of_every_encoding():
     model = EveryEncoding()
     run = through_onnx(model.eval(), tokens(2, 5), DYNAMIC)

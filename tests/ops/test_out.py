@@ -333,6 +333,7 @@ class IntoViews(Step):
     "form",
     ["compile", "dynamic", "inference", "aot_eager", "functional", "functional in inference"],
 )
+@pytest.mark.slow
 def test_views_of_inputs_that_start_inside_their_storage(form, first):
     step, traced = IntoViews(normed if first else ROPE), None
     for n, length in [(first, 3), (2, 3), (1, 4), (0, 4)][: 2 if "functional" in form else 4]:

@@ -81,6 +81,7 @@ def advice(code="advice(call())", **environment):
     return {"hg", "nh"} & set(processes.script(ADVICE + code, **environment).stdout.split())
 
 
+@pytest.mark.slow
 def test_the_advice_to_use_huge_pages_is_taken_back_and_can_be_turned_off():
     assert advice() == {"nh"}  # which is as none, where huge pages are given only on request
     assert advice(PE_KERNELS_HUGE_PAGES="0") == set()

@@ -113,6 +113,7 @@ def test_inductor_takes_a_length_that_depends_on_values():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["add", "dropout", "embed", "rotary"])
+@pytest.mark.slow
 def test_a_scale_that_changes_makes_two_graphs(device, name, dtype):
     ids = torch.randint(9, (2, 3), device=device)
     function = {
