@@ -41,12 +41,16 @@ def frequency_heads(frequencies: Tensor) -> int:
     return frequencies.shape[-2] if frequencies.dim() > 1 else 1
 
 
+def head_dim(args: "RopeArgs") -> int:
+    """Of four dims, the one that is neither batch, sequence nor channels."""
+    return 1 if Tokens.of_rows(args.q, args).seq == 2 else 2
+
+
 def frequency_head_dim(args: "RopeArgs") -> int | None:
     """The dim of the inputs that the heads of the frequencies serve, if there is one."""
-    where = Tokens.of_rows(args.q, args)
-    if where.is_packed():
+    if Tokens.of_rows(args.q, args).is_packed():
         return 1
-    return None if args.q.dim() != 4 else 1 if where.seq == 2 else 2
+    return head_dim(args) if args.q.dim() == 4 else None
 
 
 def check_sources(args: "RopeArgs") -> None:

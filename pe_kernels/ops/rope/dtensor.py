@@ -8,7 +8,7 @@ from torch import Tensor
 from pe_kernels.ops.common.dtensor import Mesh, Split
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import angles, overlap
-from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, head_dim, pair
+from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, pair
 
 
 def rope(*values: Any) -> Outputs:
@@ -39,7 +39,7 @@ def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
     if mesh.holds_nothing:
         return [mesh.wrap_nothing(split, x) for _, x, _ in inputs]
     # A mean across heads needs them all. Each rank then keeps its own again.
-    heads = head_dim(args)
+    heads = angles.head_dim(args)
     whole = [None if args.across_heads and dim == heads else dim for dim in split]
     if args.cos is None or args.sin is None:
         local = mesh.localize(Tokens.of_rows(args.q, args), whole)

@@ -9,6 +9,7 @@ from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops.common import layouts, reference
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import reference_angles
+from pe_kernels.ops.rope.angles import head_dim
 from pe_kernels.ops.rope.schema import (
     Gradients,
     Input,
@@ -17,7 +18,6 @@ from pe_kernels.ops.rope.schema import (
     RopeBackwardArgs,
     RopeOutArgs,
     given,
-    head_dim,
     pair,
 )
 

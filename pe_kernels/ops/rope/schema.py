@@ -107,8 +107,8 @@ class RopeArgs(NamedTuple):
         angles.check_sources(self)
         if self.cos is not None:
             angles.check_no_positions(self)
-        needless = not self.needs_a_sequence()
-        tokens.check_seq_dim(name, q, -2 if needless else self.seq_dim, has_channels=True)
+        seq_dim = self.seq_dim if self.needs_a_sequence() else -2
+        tokens.check_seq_dim(name, q, seq_dim, has_channels=True)
         spec.check_width(name, q.shape[-1])
         tokens.check_dtypes(self, q.device)
         Tokens.of_rows(q, self).check_sizes()
@@ -261,11 +261,6 @@ class RopeBackwardArgs(NamedTuple):
         return (*inputs, *(None if x is None else x.new_empty(x.shape) for x in trained))
 
 
-def head_dim(args: RopeArgs) -> int:
-    """Of four dims, the one that is neither batch, sequence nor channels."""
-    return 1 if Tokens.of_rows(args.q, args).seq == 2 else 2
-
-
 def _check_k(args: RopeArgs, name: str, k: Tensor) -> None:
     """That it has the tokens of q, with any number of heads."""
     checks.operand("k", k, (args.q.dtype,), args.q.device)
@@ -297,7 +292,7 @@ def _check_norm(args: RopeArgs) -> None:
         raise _needs_heads("across_heads=True", args)
     for each in args.inputs():
         width = each.x.shape[-1]
-        heads = each.x.shape[head_dim(args)] if has_heads else None
+        heads = each.x.shape[angles.head_dim(args)] if has_heads else None
         channels = width * heads if args.across_heads and heads is not None else width
         if channels > MAX_NORM_CHANNELS:
             raise ValueError(
