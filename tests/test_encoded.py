@@ -176,6 +176,34 @@ def test_a_subclass_with_its_own_forward_is_called():
     assert_close(pe.norm_rotate(q, k, Swapped(8, layout="half"), weight, seq_dim=2), expected)
 
 
+def test_a_subclass_with_its_own_call_is_called():
+    class Doubling:
+        def __call__(self, x, **options):
+            return 2 * super().__call__(x, **options)
+
+    class Adding(Doubling, pe.Sinusoidal):
+        pass
+
+    class Turning(Doubling, pe.Rotary):
+        pass
+
+    class Looking(pe.Sinusoidal):
+        def __call__(self, ids):
+            return pe.embed(ids, embedding.weight, self)
+
+    embedding = pe.Embedding(6, 8, Adding(8), scale=1.0)
+    plain = pe.Sinusoidal(8)(embedding.weight[IDS])
+    assert_close(embedding(IDS), 2 * plain)
+    assert_close(pe.embed(IDS, embedding.weight, Adding(8)), 2 * plain)
+    assert_close(Looking(8)(IDS), plain)
+
+    q = torch.randn(2, 5, 8)
+    expected = 2 * pe.Rotary(8, layout="half")(nn.functional.rms_norm(q, [8], eps=1e-6))
+    assert_close(pe.norm_rotate(q, None, Turning(8, layout="half")), expected)
+    with pytest.raises(TypeError, match="hook or subclass the Axial"):
+        pe.Axial(Adding(4), Adding(4))
+
+
 def test_an_axial_refuses_a_part_that_it_would_have_to_call():
     for part in (Halved(4), hooked(pe.Sinusoidal(4))):
         with pytest.raises(TypeError, match="encodings must have no hook and no forward"):

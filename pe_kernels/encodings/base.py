@@ -42,13 +42,23 @@ class Encoding(modules.Module):
 
     seq_dim = settings.read_only("seq_dim", lambda encoding: encoding._pe_seq_dim)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        owner = next(each for each in cls.__mro__ if "__call__" in vars(each))
+        if owner is not torch.nn.Module and owner.__module__ != __name__:
+            cls._forwards = ()  # a user's __call__ may do more than any forward
+
     def _is_fusable(self) -> bool:
         """Whether the spec stands for calling it: a subclass or a hook may do more.
 
-        One whose own ``forward`` hands it to us is being called already.
+        One whose own ``forward`` or ``__call__`` hands it to us is being called already.
         """
         self._check_parts()
-        return private.is_untouched(self, self._forwards) or modules.is_running(self, "forward")
+        return (
+            private.is_untouched(self, self._forwards)
+            or modules.is_running(self, "forward")
+            or modules.is_running(self, "__call__")
+        )
 
     def _adds_only_its_own(self) -> bool:
         """Whether its result is its input plus what the spec says."""
@@ -58,7 +68,7 @@ class Encoding(modules.Module):
         for each in self._parts:
             if not private.is_untouched(each, each._forwards, alone=True):
                 raise TypeError(
-                    "encodings must have no hook and no forward of their own, got a "
+                    "encodings must have no hook and no forward or __call__ of their own, got a "
                     f"{type(each).__name__} that has. An Axial reads only their numbers, so hook "
                     "or subclass the Axial"
                 )
