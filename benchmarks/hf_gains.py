@@ -17,9 +17,9 @@ import diffusers
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.hf_models import clock, decode, hardware, print_table, speed_row, take_turns
+from benchmarks.watch import Ops
 from pe_kernels import hf
 from pe_kernels.positions import grid
 
@@ -116,15 +116,6 @@ def memory(device: torch.device, dtype: torch.dtype) -> Rows:
         yield fewer("Qwen3-0.6B, 4 layers, 2048 tokens: MiB kept for backward", mode, *sizes)
 
 
-class Counter(TorchDispatchMode):
-    all = working = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.all += 1
-        self.working += not (func.is_view or func is torch.ops.aten._unsafe_view.default)
-        return func(*args, **(kwargs or {}))
-
-
 @torch.no_grad()
 def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
     label, ids = (
@@ -138,11 +129,13 @@ def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
     for model in models:
         cache = transformers.DynamicCache(config=model.config)
         model(ids, cache=cache)
-        with Counter() as counter:
+        with Ops() as counter:
             model(ids[:, :1], cache=cache)
         counts.append(counter)
-    yield fewer(f"{label}, ops", "eager", *(each.all for each in counts))
-    yield fewer("The same, without views", "eager", *(each.working for each in counts))
+    yield fewer(f"{label}, ops", "eager", *(len(each.names) for each in counts))
+    yield fewer(
+        "The same, without views", "eager", *(len(each.names) - each.views for each in counts)
+    )
     yield speed_row(
         label, "eager", *take_turns([decode(model, ids) for model in models], SECONDS, ROUNDS)
     )

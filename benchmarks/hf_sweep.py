@@ -1,165 +1,227 @@
-"""Patches a tiny random model of every causal language model in the installed transformers.
+"""Patches a tiny random instance of each model of transformers and diffusers that rotates.
 
-    python benchmarks/hf_sweep.py [MODEL_TYPE...]
+    python -m benchmarks.hf_sweep [NAME...]
 
-Prints each outcome and their counts, and fails if a model crashes or gives another result.
+Fails if one crashes, differs in an output or a gradient, or is described wrongly by ``explain``.
+With no name, it writes docs/huggingface-models.md.
 """
 
+import argparse
 import collections
 import contextlib
 import copy
 import multiprocessing
 import resource
 import sys
+import textwrap
+import traceback
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import diffusers
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks import tiny_diffusers, tiny_transformers
+from benchmarks.watch import Ops
 from pe_kernels import hf
-from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.hf import report
 
-SECONDS, BYTES, MOST_WEIGHTS = 90, 12 << 30, 10**8
-TOLERANCE = 1e-3  # of the largest logit; a wrong angle gives about 0.1
-SMALL = {
-    "hidden_size d_model n_embd": 64,
-    "vocab_size vocab_size_per_layer_input": 128,
-    "intermediate_size moe_intermediate_size ffn_dim ffn_hidden_size n_inner": 32,
-    "shared_expert_intermediate_size decoder_ffn_dim encoder_ffn_dim expert_ffn_hidden_size": 32,
-    "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads": 4,
-    "num_key_value_heads num_experts n_routed_experts num_local_experts": 4,
-    "num_hidden_layers n_layer n_layers decoder_layers encoder_layers num_layers depth": 4,
-    "num_experts_per_tok": 2,
-    "n_group topk_group": 1,
-    "pad_token_id": 0,
-    "bos_token_id decoder_start_token_id": 1,
-    "eos_token_id": 2,
-    "initializer_range init_std": 0.1,
-}
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_ssm": 128, "mamba_chunk_size": 8}
-
-_MIXED = ["linear_attention", "full_attention"] * 2
-# What the default config of these lacks, or holds for its full size.
-OWN: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": {"layer_types": _MIXED},
-    "bamba": {"attn_layer_indices": [1, 3]},
-    "codegen": {"rotary_dim": 8},
-    "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
-    "gptj": {"rotary_dim": 8},
-    "granitemoehybrid": {"layer_types": _MIXED, "position_embedding_type": "rope"},
-    "kolibri1_1": {"index_num_heads": 1},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "mimo_v2_flash": {"num_key_value_heads": 2},
-    "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
-}
+PAGE = Path(__file__).parents[1] / "docs" / "huggingface-models.md"
+SECONDS, BYTES = 120, 12 << 30
+TOLERANCE = 1e-3  # of a tensor's largest entry; a wrong angle gives 3e-3 or more
+FAR = 2**24
+BOTH, ROTATION, NOTHING = "Rotation and norm", "Rotation", "Nothing"
+NOT_BUILT, FAILED = "Not built", "FAILED"
+Inputs = dict[str, Any]
 
 
-def shrunk(kind: Any, sizes: dict[str, Any]) -> Any:
-    """The default config of a class, with whichever of ``sizes`` it has."""
-    default = kind()
-    options = {name: value for name, value in sizes.items() if name in default.to_dict()}
-    for name in kind.sub_configs:
-        if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
-            options[name] = shrunk(type(part), sizes).to_dict()
-    return kind(**options | OWN.get(kind.model_type, {}))
+class Outcome(NamedTuple):
+    fused: str
+    reasons: tuple[str, ...] = ()
+    drifts: bool = False
 
 
-def logits(model: nn.Module) -> Tensor:
-    """Of a left-padded batch, and of decoding after it if the stock model can."""
-    ids = torch.randint(3, 128, (2, 13), generator=torch.Generator().manual_seed(0))
-    mask = torch.tensor([[0] * 3 + [1] * 10, [1] * 13])
+def groups() -> dict[str, list[str]]:
+    return {
+        "Causal language models of transformers": tiny_transformers.causal_families(),
+        "Other models of transformers": tiny_transformers.other_classes(),
+        "Models of diffusers": [*tiny_diffusers.BUILDERS, *tiny_diffusers.LEFT_OUT],
+    }
+
+
+def build(name: str) -> tuple[nn.Module, Inputs]:
+    """Weights that start at zero or one would hide a fault."""
+    if name in tiny_diffusers.LEFT_OUT:
+        raise ValueError(tiny_diffusers.LEFT_OUT[name])
     torch.manual_seed(0)
-    parts = [model(input_ids=ids, attention_mask=mask).logits[mask.bool()].flatten()]
-    if getattr(model, "decodes", True):
-        options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
-        options |= {"output_logits": True, "return_dict_in_generate": True}
-        parts += [x.flatten() for x in model.generate(ids, attention_mask=mask, **options).logits]
-    return torch.cat(parts)
+    builder = tiny_diffusers.BUILDERS.get(name)
+    model, inputs = builder() if builder else tiny_transformers.build(name)
+    for key, weight in model.named_parameters():
+        if weight.is_floating_point() and ("norm" in key or not weight.any()):
+            weight.data.add_((torch.rand_like(weight) - 0.5) * (1 if "norm" in key else 0.2))
+    return model.eval(), inputs
 
 
-def stock_model(family: str) -> tuple[nn.Module, Tensor] | None:
-    """The first of a few shrunk forms that runs, and its logits."""
-    sizes = {name: value for names, value in SMALL.items() for name in names.split()}
-    all_layers = {name: value for name, value in sizes.items() if "layer" not in name}
-    wide = sizes | {"hidden_size": 512}  # for sections of a head of 128
-    for attempt in (sizes | MAMBA, sizes, all_layers | MAMBA, wide, sizes | {"head_dim": 16}):
-        for decodes in (True, False):
-            with contextlib.suppress(Exception):
-                config = shrunk(transformers.CONFIG_MAPPING[family], attempt)
-                with torch.device("meta"):
-                    weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-                if weights > MOST_WEIGHTS:
-                    break
-                model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
-                model.decodes = decodes
-                for name, weight in model.named_parameters():
-                    if "norm" in name:
-                        weight.add_(torch.rand_like(weight) - 0.5)
-                if (expected := logits(model)).isfinite().all():
-                    return model, expected
-    return None
+def outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    torch.manual_seed(0)
+    found = tree_leaves(model(**inputs))
+    found = [x for x in found if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+    if hasattr(model, "lm_head") and "input_ids" in inputs and "attention_mask" in inputs:
+        found[0] = found[0][inputs["attention_mask"].bool()]  # padding attends to nothing
+    return [x.nan_to_num(0, 0, 0) for x in found]
+
+
+def gradients(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """As one vector, since some are zero but for rounding."""
+    loss = sum((x * torch.randn_like(x)).mean() for x in outputs(model, inputs))
+    weights = [each for each in model.parameters() if each.requires_grad]
+    found = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return [torch.cat([each.flatten() for each in found]).nan_to_num(0, 0, 0)]
 
 
 @torch.no_grad()
-def _has_norm(event: Any) -> bool:
-    is_rope = event.name == "pe_kernels::_rope"
-    return is_rope and event.concrete_inputs[RopeArgs._fields.index("norm")]
+def decoded(model: Any, inputs: Inputs) -> list[Tensor]:
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    return list(model.generate(**inputs, **options).logits)
 
 
-def examine(family: str, report: Connection) -> None:
-    """Reports the outcome so far, so that the last word stands if the process dies."""
-    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
-    report.send(("did not run as stock", ""))
-    if (found := stock_model(family)) is None:
-        return
-    model, expected = found
-    report.send(("CRASHED", ""))
+@torch.no_grad()
+def in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """Rounding hides the values, so this shows only that it runs, and in which dtypes."""
+    inputs = tree_map_only(Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, inputs)
+    return [torch.ones_like(x) for x in outputs(copy.deepcopy(model).bfloat16(), inputs)]
+
+
+def error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = list(zip(actual, expected, strict=True))
+    assert all((x.dtype, x.shape) == (y.dtype, y.shape) for x, y in pairs), "another dtype or shape"
+    return max(float((x - y).abs().max() / y.abs().max().clamp(min=1e-20)) for x, y in pairs)
+
+
+@torch.no_grad()
+def drifts(model: nn.Module, inputs: Inputs) -> bool:
+    at = torch.arange(inputs["input_ids"].shape[1]).expand(inputs["input_ids"].shape)
+    with contextlib.suppress(IndexError, RuntimeError):  # it has a maximum length
+        near, far = (outputs(model, inputs | {"position_ids": at + each}) for each in (0, FAR))
+        return error(far, near) > TOLERANCE
+    return True
+
+
+def examine(name: str) -> Outcome:
     try:
+        stock, inputs = build(name)
+    except ValueError as reason:
+        return Outcome(NOT_BUILT, (str(reason),))
+    is_causal = name in tiny_transformers.causal_families()
+    model, _ = build(name)
+    with contextlib.suppress(ValueError):
         hf.patch(model)
-    except ValueError as error:
-        report.send(("refused", str(error)))
-        return
-    with warnings.catch_warnings(), torch.profiler.profile(record_shapes=True) as profile:
-        warnings.filterwarnings("error", ".*as stock")
-        error = float((logits(copy.deepcopy(model)) - expected).abs().max() / expected.abs().max())
+    for run in (torch.no_grad()(outputs), gradients, in_bfloat16, *[decoded] * is_causal):
+        try:
+            expected = run(stock, inputs)
+        except Exception:  # the unpatched model cannot do this either
+            continue
+        found = error(run(model, inputs), expected)
+        assert found <= TOLERANCE, f"{run.__name__} differ by {found:.1e}"
+    does_drift = is_causal and drifts(copy.deepcopy(model), inputs)
+    with Ops() as ops, torch.no_grad():
+        outputs(model, inputs)
+    fused = BOTH if "normed rope" in ops.names else ROTATION if "rope" in ops.names else NOTHING
+    rows = [row for row in hf.explain(model).rows if row.rotation != report.copies.NO_ROTATION]
+    reasons = {cell for row in rows for cell in (row.rotation, row.norm)} - {report.NONE}
+    if fused != BOTH:
+        claims = {row.norm if fused == ROTATION else row.rotation for row in rows}
+        assert report.YES not in claims, f"explain says more than {fused}:\n{hf.explain(model)}"
+    admits = any(each == report.YES or report.INSIDE in each for each in reasons)
+    assert fused == NOTHING or admits, f"explain says less:\n{hf.explain(model)}"
     hf.unpatch(model)
-    if not (error <= TOLERANCE and torch.equal(logits(model), expected)):
-        report.send(("DIFFERENT", f"{error:.1e}"))
-    elif any(map(_has_norm, profile.events())):
-        report.send(("patched, with its norms", f"{error:.1e}"))
-    else:
-        report.send(("patched", f"{error:.1e}"))
+    with torch.no_grad():
+        assert error(outputs(model, inputs), outputs(stock, inputs)) == 0, "unpatch is not exact"
+    reasons = reasons - {report.YES, report.UNKNOWN} if rows else {report.copies.NO_ROTATION}
+    return Outcome(fused, tuple(sorted(reasons)), does_drift)
 
 
-def outcome(family: str) -> tuple[str, str]:
+def in_child(name: str, parent: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
+    try:
+        parent.send(examine(name))
+    except Exception:
+        parent.send(Outcome(FAILED, (traceback.format_exc(-3),)))
+
+
+def outcome(name: str) -> Outcome:
     reader, writer = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=examine, args=(family, writer))
+    process = multiprocessing.get_context("fork").Process(target=in_child, args=(name, writer))
     process.start()
     process.join(SECONDS)
     process.kill()
-    last = ("CRASHED", "")
-    while reader.poll():
-        last = reader.recv()
-    return last
+    result = reader.recv() if reader.poll() else Outcome(FAILED, ("it crashed or hung",))
+    words = (f"{name:50}", result.fused, *result.reasons, "drifts" * result.drifts)
+    print(" ".join(words) + "\n", end="", flush=True)  # at once, since threads share the terminal
+    return result
+
+
+def section(title: str, found: dict[str, Outcome]) -> Iterator[str]:
+    counts = collections.Counter(each.fused for each in found.values())
+    yield f"\n## {title}\n\n| Fused | Count | Models |\n| --- | ---: | --- |"
+    for kind in (BOTH, ROTATION, NOTHING, NOT_BUILT):
+        names = [name for name, each in found.items() if each.fused == kind]
+        yield f"| {kind} | {counts[kind]} | {'; '.join(names)} |"
+    reasons = collections.defaultdict(list)
+    for name, each in found.items():
+        for reason in each.reasons if each.fused != NOT_BUILT else ():
+            reasons[reason].append(name)
+        if each.drifts:
+            reasons["its output changes when all positions move by 2^24"].append(name)
+    yield "\n| Why not more | Models |\n| --- | --- |"
+    yield from (f"| {reason} | {'; '.join(names)} |" for reason, names in sorted(reasons.items()))
+
+
+def page(found: dict[str, Outcome]) -> str:
+    versions = f"transformers {transformers.__version__} and diffusers {diffusers.__version__}"
+    head = (
+        f"`python -m benchmarks.hf_sweep` writes this page, from {versions}. It patches a tiny "
+        "random instance of each model that rotates, on a CPU. Outputs, gradients and decoding "
+        f"match the unpatched model's to {TOLERANCE:.0e} of their largest entry, in float32. A "
+        "model counts as fused if any of its layers is. [`hf.explain`](huggingface.md) describes "
+        'your own. "Not built" means that no tiny form of it runs on a CPU, even unpatched.'
+    )
+    lines = ["# What hf.patch fuses in each model\n", textwrap.fill(head, 100)]
+    for title, names in groups().items():
+        lines += section(title, {name: found[name] for name in names})
+    return "\n".join(lines) + "\n"
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", help="as on the page; by default all")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    known = [name for names in groups().values() for name in names]
+    if unknown := sorted(set(args.names) - set(known)):
+        parser.error(f"names must be among those in {PAGE.name}, got {unknown}")
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    diffusers.logging.set_verbosity(diffusers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    transformers.LlamaForCausalLM  # noqa: B018 - imports what all models need, before the forks
-    counts: collections.Counter[str] = collections.Counter()
-    for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        result, detail = outcome(family)
-        counts[result] += 1
-        print(f"{family:28} {result}  {detail}", flush=True)
-    print(f"transformers {transformers.__version__}: {dict(counts)}")
-    return counts["CRASHED"] + counts["DIFFERENT"]
+    for name in ("llama", "FluxTransformer2DModel"):  # imports what all need, before the forks
+        examine(name)
+    with ThreadPoolExecutor(args.jobs) as threads:
+        names = args.names or known
+        found = dict(zip(names, threads.map(outcome, names), strict=True))
+    failed = [name for name, each in found.items() if each.fused == FAILED]
+    print(dict(collections.Counter(each.fused for each in found.values())), *failed)
+    if not args.names and not failed:
+        PAGE.write_text(page(found))
+    return bool(failed)
 
 
 if __name__ == "__main__":

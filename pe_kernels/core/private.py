@@ -144,7 +144,18 @@ def is_untouched(
     if "forward" not in module.__dict__:
         return True
     # accelerate replaces the instance's forward, and leaves the bound original when it is done.
-    return getattr(module.forward, "__func__", None) in forwards
+    forward = module.forward
+    return getattr(forward, "__func__", None) in forwards and forward.__self__ is module  # type: ignore[attr-defined]
+
+
+def has_watched_child(module: torch.nn.Module) -> bool:
+    """Whether a forward hook sees a child's output. Torch's own, which shard, do not count."""
+    for child in module._modules.values():
+        if hooks := getattr(child, "_forward_hooks", None):
+            for hook in hooks.values():
+                if not getattr(hook, "__module__", "").startswith("torch."):
+                    return True
+    return False
 
 
 def is_functional(x: Tensor) -> bool:

@@ -1,88 +1,96 @@
-"""The two public functions. Everything is probed before anything is changed."""
+"""``patch`` and ``unpatch``."""
 
-import warnings
+import sys
+from typing import Any
 
 from torch import nn
 
 from pe_kernels.core import checks
-from pe_kernels.hf import decoders, libraries, search, sinusoids, swap, vision
+from pe_kernels.hf import exact, fused, sinusoids, subclasses
+from pe_kernels.hf.fusion import copies
+
+_IN_ORDER = (exact.Exact, fused.Fused, sinusoids.Lookup, sinusoids.PadRule)
 
 
-def patch(model: nn.Module) -> list[str]:
+def patch(model: Any) -> list[str]:
     """Move a model's rotary or sinusoidal positions onto the kernels, in place.
 
-    An RMS norm of q and k moves into the same pass. Both are measured from the model's own code.
-    Weights, state-dict keys and other models in the process stay as they are.
+    The model keeps making its own tables. Its rotation, and an RMS norm of q and k before it, take
+    one pass. Weights, state-dict keys and other models in the process stay as they are. Whatever
+    cannot be patched is left as it is, and ``explain`` says why.
 
     Args:
-        model: A model of transformers or diffusers, or a module that holds some.
+        model: A model of transformers or diffusers, a module that holds some, or a pipeline.
 
     Returns:
-        The names of the modules that this call replaced: none if the model was patched before
-        and has not changed.
+        The names of the modules that this call changed: none if all were patched before.
 
     Raises:
-        ValueError: The model has no such positions, or the kernels do not reproduce them.
-            The message says why, and the model is untouched.
+        ValueError: Nothing in the model can be patched. The message says why.
     """
-    modules = _named_modules(model)
-    try:
-        changes = _changes(model)
-    except ValueError as error:
-        raise ValueError(f"cannot patch {type(model).__name__}: {error}") from error
-    for change in changes:
-        swap.install(change)
-    changed = {change.module for change in changes}
-    return [name for name, module in modules.items() if module in changed]
+    modules = named_modules(model)
+    found = {
+        name: patch_for(module, modules.get(_parent(name))) for name, module in modules.items()
+    }
+    patches = {name: each for name, each in found.items() if isinstance(each, subclasses.Patch)}
+    if not patches and not any(map(subclasses.patch_of, modules.values())):
+        reasons = (f"{name}: {each}" for name, each in found.items() if each)
+        reason = next(reasons, "it has no rotation function and no sinusoid table of a known form")
+        raise ValueError(f"cannot patch {type(model).__name__}: {reason}")
+    for name, each in patches.items():
+        subclasses.install(modules[name], each)
+    return list(patches)
 
 
-def _changes(model: nn.Module) -> list[swap.Change]:
-    libraries.check_versions(model)
-    changes, refusals = [], []
-    for owner, modules in search.owners(model).items():
-        text = decoders.rotaries_in(owner, modules)
-        rotaries = text or vision.rotaries_in(owner, modules)
-        try:
-            if rotaries:
-                changes += _checked((decoders if text else vision).changes(model, owner, rotaries))
-        except ValueError as error:
-            if any(map(swap.is_patched, rotaries.values())):
-                warnings.warn(f"{type(owner).__name__} is left as it was: {error}", stacklevel=3)
-            elif text:
-                raise
-            refusals.append(error)  # a tower does not hold back its text model
-    changes += _checked(sinusoids.changes(model))
-    if changes or any(map(swap.is_patched, model.modules())):
-        return changes
-    raise next(
-        iter(refusals), ValueError("it has no rotary module or sinusoid table of a known form")
-    )
+def patch_for(module: nn.Module, parent: nn.Module | None) -> subclasses.Patch | str | None:
+    """The one that it lacks, or what stands in the way of that."""
+    if subclasses.patch_of(module):
+        return None
+    fitting = (each for each in _IN_ORDER if subclasses.PATCHES[each.name].fits(module))
+    kind = next(fitting, None)
+    if type(parent).__name__ == "WhisperEncoder" and type(module) is nn.Embedding:
+        kind = sinusoids.Lookup
+    if kind is None:
+        reasons = (x for x in fused.copies_of(module) if isinstance(x, str))
+        is_attention = "attention" in type(module).__name__.lower()
+        return next((x for x in reasons if is_attention and x != copies.NO_ROTATION), None)
+    if subclasses.has_own_forward(module):
+        return "another library has set a forward on it"
+    return subclasses.PATCHES[kind.name]
 
 
-def _checked(changes: list[swap.Change]) -> list[swap.Change]:
-    for change in changes:
-        swap.check(change)
-    return changes
-
-
-def unpatch(model: nn.Module) -> list[str]:
+def unpatch(model: Any) -> list[str]:
     """Undo ``patch``, in place, and return the names of the modules that were restored.
 
     Raises:
         ValueError: Another library has since changed the class of a patched module.
     """
-    patched = {name: each for name, each in _named_modules(model).items() if swap.is_patched(each)}
+    patched = {name: x for name, x in named_modules(model).items() if subclasses.patch_of(x)}
     for name, module in patched.items():
-        if not swap.is_outermost(module):
+        if not subclasses.is_outermost(module):
             raise ValueError(
                 f"cannot unpatch {name}: it became a {type(module).__name__} after it was patched"
             )
     for module in patched.values():
-        swap.remove(module)
+        subclasses.remove(module)
     return list(patched)
 
 
-def _named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise checks.wrong_type("model", model, "a torch.nn.Module")
-    return dict(model.named_modules())
+def named_modules(model: Any) -> dict[str, nn.Module]:
+    """Those of a pipeline are named after its components."""
+    if isinstance(model, nn.Module):
+        return dict(model.named_modules())
+    components = getattr(model, "components", None) if "diffusers" in sys.modules else None
+    if not isinstance(components, dict):
+        raise checks.wrong_type("model", model, "a torch.nn.Module or a pipeline of diffusers")
+    seen: set[nn.Module] = set()
+    return {
+        name: module
+        for prefix, part in components.items()
+        if isinstance(part, nn.Module)
+        for name, module in part.named_modules(seen, prefix)
+    }
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

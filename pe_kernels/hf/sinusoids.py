@@ -1,86 +1,117 @@
-"""Finds a model's sinusoid tables, and the encoding that each one holds."""
+"""The patch of a sinusoid table: the model reads its stored rows, and the kernel makes the rest."""
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pe_kernels.backends import use_backend
 from pe_kernels.encodings import Sinusoidal
-from pe_kernels.hf import copies, swap
-from pe_kernels.hf.refusal import probing
-from pe_kernels.hf.tables import EmbeddingRole, PadRuleRole, Table, is_readable, mismatch
+from pe_kernels.hf import subclasses
+from pe_kernels.hf.fusion.purity import package_of
+
+_ROWS = 16  # that are compared
+_PAD_RULES = [["input_ids", "inputs_embeds", x] for x in ("cache_length", "past_key_values_length")]
 
 
-def changes(model: nn.Module) -> list[swap.Change]:
-    # Values cannot say whether a table is meant to stay fixed, so only names qualify one.
-    whisper = [
-        each.embed_positions for each in model.modules() if type(each).__name__ == "WhisperEncoder"
-    ]
-    result = []
-    for name, module in model.named_modules():
-        named = "Sinusoid" in type(module).__name__ or module in whisper
-        if not named or swap.is_patched(module):
-            continue
-        with probing(name):
-            if isinstance(module, nn.Embedding) and _looks_up(type(module)):
-                if _has_padding_row(module):  # another form, as in FSMT
-                    continue
-                table = Table(_encoding(module.weight, None))
-                result.append(swap.Change(name, module, EmbeddingRole, table))
-            elif _has_pad_rule(module):
-                result.append(swap.Change(name, module, PadRuleRole, _checked_pad_rule(module)))
-    return result
+def _fairseq(dim: int) -> Sinusoidal:
+    """Also Whisper's. The frequencies are the float32 ones that they were trained with."""
+    rate = -math.log(10000) / (dim // 2 - 1)
+    frequencies = torch.exp(torch.arange(dim // 2, dtype=torch.float32, device="cpu") * rate)
+    return Sinusoidal(dim, layout="half", frequencies=frequencies)
 
 
-def _looks_up(cls: type[nn.Embedding]) -> bool:
-    """Whether its rows come from ``nn.Embedding.forward``."""
-    names = inspect.unwrap(cls.forward).__code__.co_names
-    return cls.forward is nn.Embedding.forward or ("super" in names and "forward" in names)
+def _encoding(cls: Any, dim: int) -> Sinusoidal | None:
+    """What the class fills a table with. The stored one may be trained, sharded or not loaded."""
+    if dim < 4:
+        return None
+    if cls is nn.Embedding:
+        return _fairseq(dim)
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]), use_backend("reference"):
+        if hasattr(cls, "create_weight"):
+            rows = cls(_ROWS, dim).create_weight()
+        elif hasattr(cls, "get_embedding"):
+            rows = cls.get_embedding(_ROWS, dim)
+        else:
+            return None
+        for each in (Sinusoidal(dim, layout="half"), Sinusoidal(dim), _fairseq(dim)):
+            if torch.allclose(each.table(torch.arange(_ROWS)), rows.float(), atol=2**-8):
+                return each
+    return None
 
 
-def _has_padding_row(module: nn.Embedding) -> bool:
-    row, table = module.padding_idx, module.weight
-    return row is not None and is_readable(table) and not table[row].any()
+def _rows(stored: Tensor, encoding: Sinusoidal, positions: Tensor, count: int) -> Tensor:
+    made = encoding.table(positions, dtype=stored.dtype)
+    return torch.where((positions < count).unsqueeze(-1), stored, made)
 
 
-def _has_pad_rule(module: nn.Module) -> bool:
-    parameters = list(inspect.signature(type(module).forward).parameters)[1:]
-    return "weights" in module._buffers and any(
-        parameters == ["input_ids", "inputs_embeds", past]
-        for past in ("cache_length", "past_key_values_length")
-    )
+class _Endless(nn.Embedding):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        count = self.weight.shape[0]
+        return _rows(super().forward(input.clamp(max=count - 1)), self._pe, input, count)
 
 
-def _encoding(table: Tensor, zero_row: int | None) -> Sinusoidal:
-    if not is_readable(table):
-        raise ValueError("its table is sharded, offloaded or not loaded, so it cannot be compared")
-    dim = table.shape[1]
-    candidates = [Sinusoidal(dim, layout="half"), Sinusoidal(dim)]
-    if dim >= 4:
-        # fairseq's and Whisper's ladder, in the float32 that they were trained with.
-        rate = -math.log(10000) / (dim // 2 - 1)
-        ladder = torch.exp(torch.arange(dim // 2, dtype=torch.float32) * rate)
-        candidates.append(Sinusoidal(dim, layout="half", frequencies=ladder))
-    head = table[:16].to("cpu", torch.float32)
-    positions = torch.arange(len(head))
-    nearest = min(candidates, key=lambda each: float((each.table(positions) - head).abs().sum()))
-    reason = mismatch(table, nearest, zero_row)
-    if reason is not None:
-        raise ValueError(reason)
-    return nearest
+class Lookup(subclasses.Patch):
+    """An ``nn.Embedding``: Marian, Pegasus, Whisper's encoder."""
+
+    name = "sinusoid lookup"
+
+    def fits(self, module: nn.Module) -> bool:
+        # Values cannot say whether a table is meant to be a sinusoid, so only names qualify one.
+        if not isinstance(module, nn.Embedding) or "Sinusoid" not in type(module).__name__:
+            return False
+        if (
+            not hasattr(module, "create_weight")
+            or package_of(type(module).__init__) != "transformers"
+        ):
+            return False
+        return _encoding(type(module), module.embedding_dim) is not None
+
+    def bases(self, base: type[nn.Module]) -> tuple[type, ...]:
+        # Beneath the model's class, whose forward works out the positions and then calls this one.
+        return (_Endless,) if base is nn.Embedding else (base, _Endless)
+
+    def enter(self, module: Any) -> None:
+        vars(module)["_pe"] = _encoding(module._pe_base, module.embedding_dim)
 
 
-def _checked_pad_rule(module: Any) -> Table:
-    table = Table(_encoding(module.weights, module.padding_idx))
-    stock, ours = copies.bare(module), copies.bare(module)
-    swap.install(swap.Change("", ours, PadRuleRole, table))
-    ids = module.padding_idx + torch.tensor([[0, 0, 1, 2, 3], [1, 0, 2, 3, 0]])
-    embeds = torch.zeros(*ids.shape, module.weights.shape[1])
-    for args in ((ids, None, 0), (ids, embeds, 3), (None, embeds, 0), (None, embeds, 3)):
-        expected, actual = stock(*args), ours(*args)
-        # The values were compared above; a wrong position is off by about 1.
-        if expected.shape != actual.shape or not torch.allclose(expected, actual, atol=0.01):
-            raise ValueError("it numbers its tokens differently from M2M100")
-    return table
+class PadRule(subclasses.Patch):
+    """A table of fairseq, where padding has no position: M2M100. It would grow to each length."""
+
+    name = "sinusoid with padding"
+
+    def fits(self, module: Any) -> bool:
+        forward = inspect.unwrap(type(module).forward)
+        if "weights" not in module._buffers or package_of(forward) != "transformers":
+            return False
+        if list(inspect.signature(forward).parameters)[1:] not in _PAD_RULES:
+            return False
+        return _encoding(type(module), module.weights.shape[1]) is not None
+
+    def members(self, base: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+        known = base.forward
+        past_name = list(inspect.signature(known).parameters)[-1]
+
+        def forward(
+            self: Any, input_ids: Any = None, inputs_embeds: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
+            past = args[0] if args else kwargs.get(past_name, 0)
+            pad, count = self.padding_idx, self.weights.shape[0]
+            length = (inputs_embeds if input_ids is None else input_ids).shape[1]
+            is_stored = not isinstance(past, Tensor) and pad + 1 + length + past <= count
+            if is_stored or base.forward is not known or not hasattr(self, "_pe"):
+                return base.forward(self, input_ids, inputs_embeds, *args, **kwargs)
+            if input_ids is None:
+                positions = self.create_position_ids_from_inputs_embeds(inputs_embeds, past, pad)
+            else:
+                positions = self.create_position_ids_from_input_ids(input_ids, pad, past)
+            stored = self.weights.detach()[positions.clamp(max=count - 1)]
+            return _rows(stored, self._pe, positions, count)
+
+        return {"forward": forward}
+
+    def enter(self, module: Any) -> None:
+        vars(module)["_pe"] = _encoding(module._pe_base, module.weights.shape[1])

@@ -23,7 +23,6 @@ def test_matches_stock(family):
     with tiny.Ops() as ops:
         tiny.assert_same(tiny.output(patched), plain)
     assert ("normed rope" if family in tiny.FUSED else "rope") in ops.names
-    assert not {"cos", "sin", "polar"} & set(ops.names)
     tiny.assert_same(tiny.output(patched, position_ids=positions), moved)
     if stock.can_generate():
         inputs = tiny.left_padded()
@@ -50,12 +49,15 @@ def test_output_depends_on_distances_alone(family):
     tiny.assert_same(tiny.output(tiny.patched_copy(stock), position_ids=far), tiny.output(stock))
 
 
-def test_as_many_heads_as_the_dry_run_has_tokens():
-    heads = hf.dry_run.LENGTH
-    stock = tiny.decoder(
-        hidden_size=4 * heads, num_attention_heads=heads, num_key_value_heads=heads
-    )
-    tiny.assert_same(tiny.output(tiny.patched_copy(stock)), tiny.output(stock))
+@pytest.mark.parametrize("size", [1, 2, 4, 8, 16])
+def test_sizes_that_are_equal_by_chance(size):
+    """The batch, the length and the heads, and then half or all of a head's width."""
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), size)
+    patched, stock = tiny.both("qwen3", **heads, num_hidden_layers=1)
+    inputs = {"input_ids": tiny.ids(size, size), "position_ids": torch.randint(32, (size, size))}
+    inputs["attention_mask"] = torch.ones(size, size)
+    tiny.assert_same(tiny.output(patched, **inputs), tiny.output(stock, **inputs))
+    assert tiny.launches(patched, **inputs) == (1, 0)
 
 
 def test_encoder_and_decoder_that_both_rotate():
@@ -68,8 +70,7 @@ def test_encoder_and_decoder_that_both_rotate():
     )
 
 
-@pytest.mark.parametrize("tower_is_known", [True, False])
-def test_vision_language_model(tower_is_known):
+def test_vision_language_model():
     config = tiny.transformers.Qwen2VLConfig(
         text_config=tiny.config("qwen2_vl_text").to_dict(),
         vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2},
@@ -84,12 +85,9 @@ def test_vision_language_model(tower_is_known):
         "pixel_values": torch.randn(24, 3 * 2 * 14 * 14),
         "image_grid_thw": torch.tensor([[1, 4, 6]]),
     }
-    if not tower_is_known:
-        rotary = stock.model.visual.rotary_emb
-        rotary.recomposition_frequencies = lambda x: x.flatten(1).repeat_interleave(2, -1)
     expected = tiny.generate(stock, **inputs)
     parts = {name.split(".")[1] for name in hf.patch(stock)}
-    assert parts == ({"visual", "language_model"} if tower_is_known else {"language_model"})
+    assert parts == {"visual", "language_model"}
     tiny.assert_same(tiny.generate(stock, **inputs), expected)
 
 
@@ -100,5 +98,4 @@ def test_gemma4_cuts_its_tables_for_the_layers_that_share_keys():
     )
     patched, inputs = tiny.patched_copy(stock), tiny.left_padded()
     tiny.assert_same(tiny.generate(patched, **inputs), tiny.generate(stock, **inputs))
-    assert "cos" not in tiny.ops(patched, input_ids=tiny.ids(), logits_to_keep=1)
     tiny.assert_same_training(patched, stock)

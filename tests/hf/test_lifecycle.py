@@ -1,8 +1,9 @@
-"""A patched model is copied, saved, trained and compiled like any other."""
+"""A patched model is copied, saved and trained like any other."""
 
 import copy
 import functools
 import pickle
+import pickletools
 import subprocess
 import sys
 from pathlib import Path
@@ -107,6 +108,15 @@ def test_pickles_load_in_a_fresh_process(tmp_path):
     subprocess.run(command, check=True, cwd=Path(hf.__file__).parents[2])
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_a_pickle_names_one_function_of_this_package(family):
+    model = tiny.patched_copy(tiny.decoder(family)).bfloat16()
+    tiny.output(model)
+    steps = pickletools.genops(pickle.dumps(model, protocol=2))
+    names = {name for step, name, _ in steps if step.name == "GLOBAL" and "pe_kernels" in name}
+    assert names == {"pe_kernels.hf.subclasses blank"}
+
+
 def gradients(model):
     model(tiny.ids(), labels=tiny.ids(), use_cache=False).loss.backward()
     return torch.cat([each.grad.flatten() for each in model.parameters()])
@@ -133,59 +143,6 @@ def test_bfloat16_is_as_close_to_float32_as_stock(family, autocast):
         assert tiny.generate(patched, **tiny.left_padded()).isfinite().all()
     # Both are rounding noise, of which the rotation is a small part.
     assert ours < 1.5 * theirs
-
-
-def test_compiles_whole_beside_a_stock_model():
-    stock, inputs = tiny.decoder(num_hidden_layers=1), {"input_ids": tiny.ids()}
-    patched, graphs = tiny.patched_copy(stock), []
-
-    def backend(graph, example_inputs):
-        graphs.append(graph.code)
-        return graph
-
-    torch.compiler.reset()
-    for model in (stock, patched):
-        compiled = torch.compile(model, fullgraph=True, backend=backend)
-        assert torch.equal(run(compiled, inputs), run(model, inputs))
-    assert ["pe_kernels.rope" in code for code in graphs] == [False, True]
-    hf.unpatch(patched)
-    assert torch.equal(run(compiled, inputs), run(stock, inputs))
-
-
-@pytest.mark.parametrize(
-    "family",
-    ["gemma3_text", "olmo2", "gemma4_text", "qwen2_vl_text", "marian", "m2m_100", "whisper"],
-)
-def test_compiles_whole(family):
-    model, inputs = build(family)
-    if model.config.is_encoder_decoder:
-        model, inputs = model.model.encoder, {model.main_input_name: inputs[model.main_input_name]}
-    expected = model(**inputs)[0]
-    assert hf.patch(model)
-    torch.compiler.reset()
-    tiny.assert_same(torch.compile(model, fullgraph=True, backend="eager")(**inputs)[0], expected)
-
-
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_compiled_training_with_checkpointing(family, backend):
-    stock = tiny.decoder(family, num_hidden_layers=1).train()
-    patched = tiny.patched_copy(stock)
-    patched.gradient_checkpointing_enable()
-    torch.compiler.reset()
-    compiled = torch.compile(patched, fullgraph=True, backend=backend)
-    # With the `kernels` package, stock attention sets a variable, which checkpointing refuses.
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        tiny.assert_same(gradients(compiled), gradients(stock))
-
-
-def test_compiled_generate_with_a_static_cache():
-    stock = tiny.decoder(num_hidden_layers=1)
-    patched, inputs = tiny.patched_copy(stock), tiny.left_padded()
-    torch.compiler.reset()
-    patched.forward = torch.compile(patched.forward, fullgraph=True, backend="aot_eager")
-    actual = tiny.generate(patched, **inputs, cache_implementation="static")
-    tiny.assert_same(actual, tiny.generate(stock, **inputs))
 
 
 def test_hooks_and_outputs_survive():

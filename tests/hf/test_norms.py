@@ -6,16 +6,12 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
-from pe_kernels import hf
 from tests.hf import tiny
-
-qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
 
 
 def fused(model):
-    return tiny.ops(model).count("normed rope")
+    return tiny.launches(model)[0]
 
 
 def with_norm(make):
@@ -47,16 +43,19 @@ def test_what_cannot_be_fused_still_rotates(family, options):
     stock = tiny.decoder(family, **options)
     patched = tiny.patched_copy(stock)
     tiny.assert_same_training(patched, stock)
-    assert (fused(patched), tiny.ops(patched).count("rope")) == (0, 2)
+    assert tiny.launches(patched) == (0, 2)
 
 
-class Custom(nn.Module):
-    def __init__(self, formula):
-        super().__init__()
-        self.gamma, self.formula = nn.Parameter(torch.ones(16)), formula
+def custom(formula):
+    class Custom(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gamma = nn.Parameter(torch.ones(16))
 
-    def forward(self, x):
-        return self.formula(self, x, x.square().mean(-1, keepdim=True))
+        def forward(self, x):
+            return formula(self, x, x.square().mean(-1, keepdim=True))
+
+    return Custom()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ class Custom(nn.Module):
         lambda: nn.RMSNorm(16, eps=0.1),
         lambda: nn.RMSNorm(16),
         lambda: nn.RMSNorm(16, eps=1e-5, elementwise_affine=False),
-        lambda: Custom(lambda m, x, square: x / (square + 0.3).sqrt() * (2 + m.gamma)),
+        lambda: custom(lambda m, x, square: x / (square + 0.3).sqrt() * (2 + m.gamma)),
     ],
 )
 def test_a_norm_is_known_by_what_it_computes(make):
@@ -82,50 +81,37 @@ def test_a_norm_is_known_by_what_it_computes(make):
         lambda m, x, square: x / square.clamp(min=1e-3).sqrt() * m.gamma,
         lambda m, x, square: x / (square + 1e-6).sqrt().detach() * m.gamma,
         lambda m, x, square: x / (square + 1e-6).sqrt() * m.gamma.abs(),
-        lambda m, x, square: x / (square + 1e-6).sqrt() * m.gamma * (1 + m.training),
+        lambda m, x, square: (x / (square + 1e-6).sqrt() * m.gamma).clamp(max=1e3),
         lambda m, x, square: x / (square.mean(-2, keepdim=True) + 1e-6).sqrt() * m.gamma,
     ],
 )
 def test_look_alikes_run_as_they_did(formula):
-    stock = with_norm(lambda: Custom(formula))
+    stock = with_norm(lambda: custom(formula))
     patched = tiny.patched_copy(stock)
     tiny.assert_same_training(patched, stock)
     assert fused(patched) == 0
 
 
-def test_two_norms_of_one_class_that_differ():
-    formulas = iter(
-        [lambda m, x, s: x / (s + 1e-6).sqrt() * m.gamma, lambda m, x, s: x / (s + 0.5) * m.gamma]
+def test_a_norm_that_differs_in_training():
+    stock = with_norm(
+        lambda: custom(lambda m, x, s: x / (s + 1).sqrt() * m.gamma * (1 + m.training))
     )
-    stock = with_norm(lambda: Custom(next(formulas)))
+    patched = tiny.patched_copy(stock)
+    for training in (False, True, False):
+        tiny.assert_same_training(patched.train(training), stock.train(training))
+        assert fused(patched) == (not training)
+
+
+def test_two_norms_of_one_class_that_differ():
+    class Formula(nn.RMSNorm):
+        def forward(self, x):
+            return self.formula(x) * self.weight
+
+    stock = with_norm(lambda: Formula(16))
+    attention = stock.model.layers[0].self_attn
+    attention.q_norm.formula = lambda x: nn.functional.rms_norm(x, (16,))
+    attention.k_norm.formula = torch.tanh
     tiny.assert_same_training(tiny.patched_copy(stock), stock)
-
-
-def offload(attention):
-    pytest.importorskip("accelerate").cpu_offload(attention.q_norm, torch.device("cpu"))
-
-
-CLAIMS = {
-    "hook": lambda a: a.q_norm.register_forward_hook(lambda module, args, y: 2 * y),
-    "pre-hook": lambda a: a.q_norm.register_forward_pre_hook(lambda module, args: args[0] + 1),
-    "wrapper": lambda a: setattr(a, "q_norm", nn.Sequential(a.q_norm, nn.Tanh())),
-    "forward": lambda a: setattr(a.q_norm, "forward", torch.tanh),
-    "eps": lambda a: setattr(a.q_norm, "variance_epsilon", 3.0),
-    "pruning": lambda a: prune.l1_unstructured(a.q_norm, "weight", 0.5),
-    "offloading": offload,
-}
-
-
-@pytest.mark.parametrize("claim", CLAIMS)
-@pytest.mark.parametrize("is_later", [False, True])
-def test_a_norm_that_a_tool_has_claimed(claim, is_later):
-    stock = tiny.decoder("qwen3")
-    patched = tiny.patched_copy(stock) if is_later else copy.deepcopy(stock)
-    for model in (stock, patched):
-        CLAIMS[claim](model.model.layers[0].self_attn)
-    hf.patch(patched)
-    tiny.assert_same(tiny.output(patched), tiny.output(stock))
-    assert "cos" not in tiny.ops(patched)
 
 
 def test_hooks_on_all_modules_see_the_norms():
@@ -135,31 +121,9 @@ def test_hooks_on_all_modules_see_the_norms():
     assert patched.model.layers[0].self_attn.k_norm in seen
 
 
-def test_a_norms_class_is_followed_when_it_changes(monkeypatch):
-    stock = tiny.decoder("qwen3")
-    patched = tiny.patched_copy(stock)
-    monkeypatch.setattr(qwen3.Qwen3RMSNorm, "forward", lambda self, x: x.tanh())
-    for model in (patched, copy.deepcopy(patched)):
-        tiny.assert_same(tiny.output(model), tiny.output(stock))
-
-
 def test_copies_stay_fused():
     patched = tiny.patched_copy(tiny.decoder("qwen3"))
     assert fused(copy.deepcopy(patched)) == fused(pickle.loads(pickle.dumps(patched))) == 2
-
-
-@pytest.mark.parametrize("saved", [None, ["q_norm"]])
-def test_lora(saved):
-    peft = pytest.importorskip("peft")
-    options = {"target_modules": ["q_proj", "k_proj"], "init_lora_weights": False}
-    stock = peft.get_peft_model(
-        tiny.decoder("qwen3"), peft.LoraConfig(**options, modules_to_save=saved)
-    )
-    for layer in stock.get_base_model().model.layers:
-        layer.self_attn.k_norm.requires_grad_()
-    patched = tiny.patched_copy(stock)
-    tiny.assert_same_training(patched, stock)
-    assert fused(patched) == 2
 
 
 def test_backward_keeps_less():

@@ -57,6 +57,4 @@ def test_whisper_tiny():
     expected = transcribe()
     assert hf.patch(model) == ["model.encoder.embed_positions"]
     assert torch.equal(transcribe(), expected)
-    # The stored table went through float16, after float32 angles of up to 1500.
-    error = (table(torch.arange(1500)) - table.weight).abs().max()
-    assert 0 < error <= 2**-12 + 1500 * 2**-23
+    assert torch.equal(table(torch.arange(1500)), table.weight)

@@ -1,5 +1,6 @@
-"""Marian, M2M100 and Whisper's encoder generate the rows that they stored."""
+"""Marian, Pegasus, M2M100 and Whisper read their stored rows, and have rows past them too."""
 
+import copy
 import math
 
 import pytest
@@ -9,48 +10,49 @@ from pe_kernels import hf
 from tests.hf import tiny
 
 BOTH = ["model.encoder.embed_positions", "model.decoder.embed_positions"]
+FAMILIES = ["marian", "pegasus", "m2m_100", "whisper"]
 
 
-def stored(module):
+def stored(model):
+    module = model.model.encoder.embed_positions
     return module.weights if hasattr(module, "weights") else module.weight
 
 
-def spoil_tables(model, names):
-    """So that a model which still read them could not pass."""
-    for name in names:
-        stored(model.get_submodule(name)).data.fill_(math.nan)
+def inputs_of(family):
+    given = {"input_features": torch.randn(2, 4, 40)} if family == "whisper" else tiny.left_padded()
+    return given | {"decoder_input_ids": tiny.ids()}
 
 
-@pytest.mark.parametrize("family", ["marian", "m2m_100", "pegasus"])
+@pytest.mark.parametrize("family", FAMILIES[:3])
 @pytest.mark.parametrize("width", [16, 15])
-def test_translation_models(family, width, device):
-    heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
-    model = tiny.seq2seq(family, d_model=width, scale_embedding=True, **heads).to(device)
+def test_a_short_table_gives_what_a_long_one_does(family, width, device):
+    options = {"encoder_attention_heads": 1, "decoder_attention_heads": 1, "d_model": width}
+    stock = tiny.seq2seq(family, scale_embedding=True, **options).to(device)
+    short = tiny.seq2seq(family, scale_embedding=True, max_position_embeddings=3, **options)
+    state = {name: x for name, x in stock.state_dict().items() if "embed_positions" not in name}
+    short.to(device).load_state_dict(state, strict=False)
     inputs = {name: x.to(device) for name, x in tiny.left_padded().items()}
-    embeds = torch.randn(2, 9, width, device=device)
+    embeds, rows = torch.randn(2, 9, width, device=device), len(stored(short))
 
-    def results():
+    def results(model):
         return [
             tiny.output(model, **inputs, decoder_input_ids=inputs["input_ids"]),
             tiny.output(model, input_ids=None, inputs_embeds=embeds, decoder_inputs_embeds=embeds),
             tiny.generate(model, **inputs),
         ]
 
-    expected = results()
-    assert hf.patch(model) == BOTH
-    spoil_tables(model, BOTH)
-    for actual, stock in zip(results(), expected, strict=True):
-        tiny.assert_same(actual, stock)
+    assert hf.patch(short) == BOTH
+    for actual, expected in zip(results(short), results(stock), strict=True):
+        tiny.assert_same(actual, expected)
+    assert len(stored(short)) == rows
 
 
-def test_whisper_encoder_but_not_its_learned_decoder(device):
-    model = tiny.seq2seq("whisper").to(device)
-    inputs = {"input_features": torch.randn(2, 4, 40), "decoder_input_ids": tiny.ids()}
-    inputs = {name: x.to(device) for name, x in inputs.items()}
-    expected = model(**inputs).logits
+def test_whispers_encoder_but_not_its_learned_decoder():
+    model = tiny.seq2seq("whisper")
+    sinusoids = tiny.transformers.models.whisper.modeling_whisper.sinusoids
     assert hf.patch(model) == BOTH[:1]
-    spoil_tables(model, BOTH[:1])
-    tiny.assert_same(model(**inputs).logits, expected)
+    rows = model.model.encoder.embed_positions(torch.arange(50))
+    torch.testing.assert_close(rows, sinusoids(50, 32), rtol=0, atol=1e-5)
 
 
 def test_m2m100_keeps_its_float32_frequencies():
@@ -62,31 +64,43 @@ def test_m2m100_keeps_its_float32_frequencies():
     torch.testing.assert_close(row.double(), expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("family", ["marian", "m2m_100", "whisper"])
-@pytest.mark.parametrize(
-    "casts", [(torch.bfloat16,), (torch.float16, torch.bfloat16), (torch.half,)]
-)
-def test_rounded_tables_are_accepted(family, casts):
-    model = tiny.seq2seq(family)
-    for dtype in casts:
-        model.to(dtype)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_table_that_is_written_to_and_trained(family, is_later, dtype):
+    stock, inputs = tiny.seq2seq(family), inputs_of(family)
+    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+    model = tiny.patched_copy(stock) if is_later else copy.deepcopy(stock)
+    for each in (model, stock):
+        torch.manual_seed(0)
+        stored(each.to(dtype).requires_grad_()).data.normal_()
+    hf.patch(model)
+    for each in (model, stock):
+        each(**inputs).logits.sin().sum().backward()
+    assert torch.equal(model(**inputs).logits, stock(**inputs).logits)
+    torch.testing.assert_close(stored(model).grad, stored(stock).grad, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_whether_a_table_is_trained_is_the_users_choice(is_trained):
+    model = tiny.seq2seq("whisper").requires_grad_(not is_trained)
+    hf.patch(model)
+    assert stored(model).requires_grad != is_trained
+    stored(model).requires_grad_(is_trained)
+    hf.unpatch(model)
+    assert stored(model).requires_grad == is_trained
+
+
+@pytest.mark.parametrize("family", ["marian", "whisper"])
+def test_patched_on_the_meta_device_and_loaded_later(family):
+    stock, inputs = tiny.seq2seq(family), inputs_of(family)
+    model = copy.deepcopy(stock).to("meta")
     assert hf.patch(model)
-    inputs = torch.randn(2, 4, 40, dtype=casts[-1]) if family == "whisper" else tiny.ids()
-    assert model.model.encoder(inputs)[0].dtype == casts[-1]
+    model.load_state_dict(stock.state_dict(), assign=True)
+    assert torch.equal(model(**inputs).logits, stock(**inputs).logits)
 
 
-@pytest.mark.parametrize("family", ["marian", "m2m_100", "whisper"])
-def test_trained_tables_are_refused(family):
-    model = tiny.seq2seq(family)
-    stored(model.model.encoder.embed_positions).data[17, 3] += 0.002
-    tiny.assert_refused(model, "encoder.embed_positions: its table is 2.0e-03 away")
-
-
-def test_a_table_that_is_not_loaded_is_refused():
-    tiny.assert_refused(tiny.seq2seq("whisper").to("meta"), "not loaded")
-
-
-def test_other_pad_rules_are_refused():
+def test_another_pad_rule_is_left_as_it_is():
     model = tiny.seq2seq("m2m_100")
     table = model.model.decoder.embed_positions
 
@@ -95,32 +109,8 @@ def test_other_pad_rules_are_refused():
             return super().forward(input_ids, inputs_embeds, cache_length + 1)
 
     table.__class__ = ShiftedSinusoidal
-    tiny.assert_refused(model, "numbers its tokens differently")
+    assert hf.patch(model) == BOTH[:1]
 
 
-def test_a_trained_table_cannot_be_loaded_and_ignored():
-    model = tiny.patched_copy(tiny.seq2seq("whisper"))
-    state = model.state_dict()
-    state[BOTH[0] + ".weight"] = torch.randn(20, 32)
-    with pytest.raises(RuntimeError, match="while it is patched"):
-        model.load_state_dict(state)
-
-
-def test_a_trainable_table_is_frozen_until_unpatch():
-    model = tiny.seq2seq("whisper").requires_grad_()
-    weight = model.model.encoder.embed_positions.weight
-    hf.patch(model)
-    assert not weight.requires_grad
-    hf.unpatch(model)
-    assert weight.requires_grad
-
-
-def test_a_table_that_is_unfrozen_gives_a_warning():
-    model = tiny.patched_copy(tiny.seq2seq("whisper")).requires_grad_()
-    with pytest.warns(UserWarning, match="gets no gradient"):
-        model.model.encoder(torch.randn(1, 4, 40))
-
-
-def test_a_table_with_a_padding_row_is_not_taken_for_a_trained_one():
-    model = tiny.seq2seq("fsmt", src_vocab_size=64, tgt_vocab_size=64)
-    tiny.assert_refused(model, "^(?!.*trained).*FSMT")
+def test_a_table_of_another_form_is_refused():
+    tiny.assert_refused(tiny.seq2seq("fsmt", src_vocab_size=64, tgt_vocab_size=64), "known form")

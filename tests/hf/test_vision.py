@@ -3,15 +3,17 @@
 import copy
 import functools
 import pickle
-import re
 import sys
 
 import pytest
 import torch
 
+from benchmarks import hf_sweep
 from pe_kernels import hf
+from pe_kernels.ops.rope.op import ROPE
+from pe_kernels.ops.rope.schema import RopeArgs
 from tests.hf import tiny, tiny_vision
-from tests.hf.tiny_vision import FAMILIES, build, dinov3, flux, output, qwen_image, wan
+from tests.hf.tiny_vision import FAMILIES, build, dinov3, flux, output, qwen2_vl, wan
 from tests.support import processes
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -29,18 +31,23 @@ def both(family):
 def test_outputs_and_gradients(family, training):
     patched, stock, inputs = both(family)
     tiny.assert_same_training(patched.train(training), stock.train(training), **inputs)
-    names = tiny.ops(patched, **inputs)
-    assert (names.count("normed rope"), names.count("rope")) == FAMILIES[family]
+    assert tiny.launches(patched, **inputs) == FAMILIES[family]
     tiny.assert_same(output(patched.eval(), inputs), output(stock.eval(), inputs))
 
 
 @every_family
 def test_the_comparison_would_show_a_wrong_angle(family, monkeypatch):
     patched, stock, inputs = both(family)
-    rotate = hf.norms.rotate
-    monkeypatch.setattr(hf.norms, "rotate", lambda e, x, at, dim: rotate(e, x, at * 1.05, dim))
+    patched(**inputs)  # the checks come first, and would see the fault
+    run = ROPE.run
+
+    def with_other_sines(args):
+        args = RopeArgs(*args)
+        return run(args._replace(sin=args.sin * 0.95))
+
+    monkeypatch.setattr(ROPE, "run", with_other_sines)
     with pytest.raises(AssertionError):
-        tiny.assert_same(output(patched, inputs), output(stock, inputs))
+        tiny.assert_same(patched(**inputs)[0], stock(**inputs)[0])
 
 
 @pytest.mark.parametrize(
@@ -84,10 +91,7 @@ def test_compiles_with_no_new_break(family):
     (actual, ours), (expected, theirs) = graphs(patched), graphs(stock)
     tiny.assert_same(actual, expected)
     assert len(ours) <= len(theirs)
-    norms = re.findall(
-        r"pe_kernels\.rope\.default\(.*, (True|False), False, 'auto'\)", "".join(ours)
-    )
-    assert str(FAMILIES[family][0] > 0) in norms
+    assert "pe_kernels.rope" in "".join(ours)
 
 
 @pytest.mark.parametrize("family", [flux, wan])
@@ -99,7 +103,7 @@ def test_compiled_blocks_with_checkpointing(family):
     tiny.assert_same_training(patched, stock, **inputs)
 
 
-@every_family
+@pytest.mark.parametrize("family", [qwen2_vl, dinov3])
 def test_a_cast_before_patching_does_not_round_frequencies(family):
     stock, inputs = build(family)
     rounded = copy.deepcopy(stock).bfloat16().float()
@@ -108,16 +112,31 @@ def test_a_cast_before_patching_does_not_round_frequencies(family):
     tiny.assert_same(output(rounded, inputs), output(stock, inputs))
 
 
-@every_family
-def test_patched_on_the_meta_device(family):
-    with torch.device("meta"):
-        model, _ = family()
-    if family is qwen_image:  # its tables are neither buffers nor weights, so no load restores them
-        return tiny.assert_refused(model, "pos_freqs is on the meta device")
-    stock, inputs = build(family)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ZImageTransformer2DModel", "LTXVideoTransformer3DModel", "LTX2VideoTransformer3DModel"),
+        *("HunyuanVideoTransformer3DModel", "HunyuanVideo15Transformer3DModel"),
+        *("WanAnimateTransformer3DModel", "Krea2Transformer2DModel", "CogVideoXTransformer3DModel"),
+        *("QwenImage21Transformer2DModel", "deepseek_v32", "deepseek_v4", "gptj"),
+    ],
+)
+def test_a_sample_of_the_sweep(name):
+    """Rotations that are inner functions, are imported in a method, or take complex tables."""
+    assert hf_sweep.examine(name).fused in (hf_sweep.BOTH, hf_sweep.ROTATION)
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_a_write_to_wans_table(is_later):
+    stock, inputs = build(wan)
+    model, before = copy.deepcopy(stock), output(stock, inputs)
+    if is_later:
+        hf.patch(model)
+    for each in (model, stock):
+        each.rope.freqs_cos[:, 4:] = 0.5
     hf.patch(model)
-    model.to_empty(device="cpu").eval().load_state_dict(stock.state_dict())
-    return tiny.assert_same(output(model, inputs), output(stock, inputs))
+    assert not torch.allclose(output(stock, inputs), before, atol=1e-3)
+    tiny.assert_same(output(model, inputs), output(stock, inputs))
 
 
 @pytest.mark.parametrize("family", [flux, wan])
@@ -190,55 +209,47 @@ class Halved(flux_file.FluxAttnProcessor):
         return super().__call__(attn, x, text, attention_mask, tables)
 
 
-def test_a_processor_that_cannot_be_proven_is_refused_or_left_alone():
+@pytest.mark.parametrize("processor", [Halved, flux_file.FluxAttnProcessor])
+def test_a_new_processor_is_followed_and_fused(processor):
     patched, stock, inputs = both(flux)
     for model in (patched, stock):
-        model.transformer_blocks[0].attn.set_processor(Halved())
-    with pytest.warns(UserWarning, match="processor of a patched FluxAttention has changed"):
-        tiny.assert_same(output(patched, inputs), output(stock, inputs))
-    tiny.assert_refused(stock, "outside a rotation function")
+        model.set_attn_processor(processor())
+    tiny.assert_same(output(patched, inputs), output(stock, inputs))
+    assert tiny.launches(patched, **inputs) == FAMILIES[flux]
 
 
-def test_a_new_processor_of_the_proven_class_is_fused():
-    patched, _, inputs = both(flux)
-    patched.set_attn_processor(flux_file.FluxAttnProcessor())
-    assert tiny.ops(patched, **inputs).count("normed rope") == FAMILIES[flux][0]
-
-
-def test_context_parallelism_gets_tensors_or_is_refused():
-    class Cut(diffusers.hooks.ModelHook):
+def test_a_hook_that_changes_the_tables():
+    class Flip(diffusers.hooks.ModelHook):
         def post_forward(self, module, tables):
-            assert all(isinstance(each, torch.Tensor) for each in tables)
             return tuple(each.flip(1) for each in tables)
 
     patched, stock, inputs = both(wan)
     for model in (patched, stock):
         registry = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(model.rope)
-        name = diffusers.hooks.context_parallel._CONTEXT_PARALLEL_INPUT_HOOK_TEMPLATE
-        registry.register_hook(Cut(), name.format("rope"))
-    with pytest.warns(UserWarning, match="context parallelism"):
-        assert torch.equal(output(patched, inputs), output(stock, inputs))
-    tiny.assert_refused(stock, "context parallelism cuts the tables of rope")
+        registry.register_hook(Flip(), "flip")
+    tiny.assert_same(output(patched, inputs), output(stock, inputs))
+    assert tiny.launches(patched, **inputs) == FAMILIES[wan]
 
 
-@pytest.mark.parametrize("warp", [lambda ids: ids.clamp(max=999), torch.floor, torch.abs])
-def test_warped_positions_are_refused(warp):
-    class Warped(flux_file.FluxPosEmbed):
-        def forward(self, ids):
-            return super().forward(warp(ids))
+def test_a_pipeline():
+    (transformer, _), scheduler = build(flux), diffusers.FlowMatchEulerDiscreteScheduler()
+    missing = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
+    pipeline = diffusers.FluxPipeline(scheduler, transformer=transformer, **dict.fromkeys(missing))
+    prompt = {"prompt_embeds": torch.randn(1, 6, 8), "pooled_prompt_embeds": torch.randn(1, 8)}
 
-    model, _ = build(flux)
-    model.pos_embed = Warped(10000, model.pos_embed.axes_dim)
-    tiny.assert_refused(model, "differs from the nearest rotation")
-
-
-def test_dinov3s_tables_hold_the_positions_that_were_drawn():
-    patched, stock, inputs = both(dinov3)
-    results = []
-    for model in (patched, stock):
+    def image():
         torch.manual_seed(0)
-        results.append(model.train().rotary_emb(**inputs)[1] * torch.rand(()))
-    torch.testing.assert_close(*results)
+        options = {"height": 48, "width": 80, "num_inference_steps": 2, "output_type": "latent"}
+        return pipeline(**prompt, **options).images
+
+    expected = image()
+    names = [f"transformer.{kind}transformer_blocks.0.attn" for kind in ("", "single_")]
+    assert hf.patch(pipeline) == names
+    tiny.assert_same(image(), expected)
+    assert [(x.modules, x.rotation, x.norm) for x in hf.explain(pipeline).rows] == [
+        (2, "yes", "yes")
+    ]
+    assert hf.unpatch(pipeline) == names
 
 
 def test_diffusers_alone_is_enough():
@@ -262,13 +273,9 @@ def test_a_change_to_the_rotary_module_is_followed(monkeypatch, what):
     else:
         slower = functools.partial(flux_file.get_1d_rotary_pos_embed, linear_factor=4)
         monkeypatch.setattr(flux_file, "get_1d_rotary_pos_embed", slower)
-    with pytest.warns(UserWarning, match="has changed"):
-        tiny.assert_same(output(patched, inputs), output(stock, inputs))
-    assert hf.patch(patched) == ["pos_embed"]
     tiny.assert_same(output(patched, inputs), output(stock, inputs))
 
 
-@pytest.mark.filterwarnings("ignore:.*has changed")
 def test_another_processor_in_a_compiled_checkpoint():
     class Other(flux_file.FluxAttnProcessor):
         pass

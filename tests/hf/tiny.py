@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.watch import Ops
 from pe_kernels import hf
-from pe_kernels.ops.rope.schema import RopeArgs
 
 transformers = pytest.importorskip("transformers")
 
@@ -99,6 +98,12 @@ def patched_copy(model):
     return result
 
 
+def both(family="llama", **options):
+    """A patched model, and the same unpatched."""
+    stock = decoder(family, **options)
+    return patched_copy(stock), stock
+
+
 def ids(batch=2, length=9):
     return torch.randint(3, 64, (batch, length), generator=torch.Generator().manual_seed(length))
 
@@ -126,6 +131,11 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=1e-4 * scale)
 
 
+def assert_exact(patched):
+    far = torch.arange(9)[None] + 2**30
+    assert_same(output(patched, position_ids=far), output(patched))
+
+
 def snapshot(model):
     """What must be equal for a model to count as untouched."""
     return [
@@ -151,22 +161,16 @@ def assert_refused(model, match):
     assert snapshot(model) == before
 
 
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        has_norm = name in ("rope", "rope_out") and args[RopeArgs._fields.index("norm")]
-        self.names.append(f"normed {name}" if has_norm else name)
-        return func(*args, **(kwargs or {}))
-
-
 def ops(model, **inputs):
     with Ops() as watched:
         model(**inputs or {"input_ids": ids()})
     return watched.names
+
+
+def launches(model, **inputs):
+    """Of the kernel with a norm, and without."""
+    names = ops(model, **inputs)
+    return names.count("normed rope"), names.count("rope")
 
 
 def assert_same_training(patched, stock, **inputs):

@@ -15,7 +15,7 @@ from torch import distributed, multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from tests.ops.ranks import CASES, angles, dropout, dtensors, norms, training  # noqa: F401
+from tests.ops.ranks import CASES, angles, dropout, dtensors, norms, patched_models, training  # noqa: F401
 
 PASSED = "passed"
 

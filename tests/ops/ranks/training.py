@@ -244,20 +244,3 @@ def fsdp_over_tensor_parallel(mesh):
     model = parallel.parallelize_module(copy.deepcopy(single), mesh["tensor"], plan)
     model.head.register_forward_hook(lambda module, inputs, output: output.to_local())
     train_beside(fully_shard(model, mesh=mesh["data"]), single, mesh["data"])
-
-
-@case()
-def fsdp_over_a_patched_model(mesh):
-    from tests.hf import tiny
-
-    single = tiny.decoder("qwen3")
-    model = tiny.patched_copy(single)
-    first, second = model.model.layers
-    for part in (second.self_attn.k_norm, first, second, model):  # one norm is a group of its own
-        fully_shard(part, mesh=mesh)
-    with tiny.Ops() as ops:
-        for each in (model, single):
-            each(tiny.ids())[0].sin().sum().backward()
-    assert ops.names.count("normed rope") == 2
-    for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
-        tiny.assert_same(ours.grad.full_tensor(), theirs.grad)

@@ -1,4 +1,4 @@
-"""All that exists only to open what releases 0.1.0 and 0.2.0 stored. ``tests/stored`` has samples.
+"""Opens the modules, programs and graphs of releases 0.1.0 and 0.2.0.
 
 They wrote an encoding as JSON, which pickled modules, exported programs and pickled FX graphs hold.
 The programs also name six ops, and the graphs name the functions of ``pe_kernels.leaves``.

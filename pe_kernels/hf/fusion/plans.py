@@ -1,0 +1,130 @@
+"""How one kind of call of a model's rotation function maps onto the kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from pe_kernels.backends import state
+from pe_kernels.core import private
+from pe_kernels.hf.fusion.deferred import Deferred, Normed, Streams, real
+from pe_kernels.ops.rope.op import ROPE
+from pe_kernels.ops.rope.out import rope_out
+
+Tables = tuple[Tensor, Tensor]
+Step = Callable[..., Tables]
+
+
+def _from_matrices(m: Tensor) -> Tables:
+    """A 2 x 2 matrix for each pair, as a cosine and a sine for each channel."""
+    cos = torch.stack((m[..., 0, 0], m[..., 1, 1]), -1)
+    return cos.flatten(-2), torch.stack((-m[..., 0, 1], m[..., 1, 0]), -1).flatten(-2)
+
+
+# The ways in which models get from their tables to cos and sin, one step after another.
+FROM_TWO: list[Step | None] = [None, lambda a, b: (b, a), lambda a, b: (a, -b)]
+FROM_ONE: list[Step | None] = [
+    lambda z: (z.real, z.imag),
+    lambda angles: (angles.cos(), angles.sin()),
+    lambda both: (both.chunk(2, -1)[0], both.chunk(2, -1)[1]),
+    lambda both: (both.chunk(2, -1)[1], both.chunk(2, -1)[0]),
+    _from_matrices,
+]
+ENTRIES: list[Step | None] = [
+    None,
+    lambda cos, sin: (cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]),
+    lambda cos, sin: (cos[..., 0::2], sin[..., 1::2]),
+]
+
+
+def add_batch(cos: Tensor, sin: Tensor) -> Tables:
+    return cos[None], sin[None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """``rotation_check`` finds the one that reproduces a function."""
+
+    inputs: slice  # of the call's tensors; the others are its tables
+    tables: slice
+    steps: tuple[Step, ...]
+    seq_dim: int | None  # None if the tables broadcast
+    spec: str
+    unzips: bool  # even channels are first moved before odd ones (DeepSeek V3)
+    splits_heads: bool  # the input is (B, S, H * D), and the tables are (B, H, S, D) (LTX-2)
+    skips_prefix: bool  # the input has more tokens, of which the first do not rotate (DINOv3)
+    dtypes: tuple[torch.dtype, ...]  # of the results
+    nones: tuple[None, ...] | None  # what follows them in the tuple, if there is one
+
+    def run(self, tensors: Sequence[Any]) -> Any:
+        xs, tables = tensors[self.inputs], tensors[self.tables]
+        for step in self.steps:
+            tables = step(*tables)
+        cos, sin = tables
+        if self.unzips:
+            xs = [real(x).unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in xs]
+        if self.splits_heads:
+            xs = [x.unflatten(-1, (cos.shape[1], -1)) for x in xs]
+            cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
+        if self.skips_prefix:
+            padding = (0, 0, xs[0].shape[-2] - cos.shape[-2], 0)
+            cos, sin = nn.functional.pad(cos, padding, value=1), nn.functional.pad(sin, padding)
+        dtypes = self.dtypes
+        if len(xs) == 2 and dtypes[0] == dtypes[1] and self._are_alike(*xs):
+            results = self._launch(xs[0], xs[1], cos, sin, dtypes[0])
+        else:
+            results = tuple([self._one(x, cos, sin, dtypes[n]) for n, x in enumerate(xs)])
+        if self.splits_heads:
+            results = tuple([y.flatten(-2) for y in results])
+        return results[0] if self.nones is None else results + self.nones
+
+    def _are_alike(self, q: Any, k: Any) -> bool:
+        if not isinstance(q, Deferred):
+            return not isinstance(k, Deferred)
+        if type(q) is not Normed or type(k) is not Normed or q.heads != k.heads:
+            return False
+        first, second = q.call.norm, k.call.norm
+        is_same = first.eps == second.eps and first.weight_offset == second.weight_offset
+        return is_same and q.can_fuse(self.seq_dim) and k.can_fuse(self.seq_dim)
+
+    def _one(self, x: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(x, Deferred) and not x.can_fuse(self.seq_dim):
+            x = x.real()
+        if not isinstance(x, Streams):
+            return self._launch(x, None, cos, sin, dtype)[0]  # type: ignore[no-any-return]
+        lengths, dim = [each.shape[x.along] for each in x.parts], cos.dim() - 2
+        if x.along == 0 and cos.dim() == 3:  # the sequence comes before the batch
+            dim = 0
+        streams = list(zip(x.parts, cos.split(lengths, dim), sin.split(lengths, dim), strict=True))
+        if torch.is_grad_enabled() or is_compiling() or private.may_be_transformed(x.raw):
+            return torch.cat([self._one(*each, dtype) for each in streams], x.along)
+        whole = x.raw.new_empty(x.shape, dtype=dtype)
+        for (part, *table), out in zip(streams, whole.split(lengths, x.along), strict=True):
+            norm = part.call.norm
+            options = (part.call.weight, None, norm.eps, norm.weight_offset, part.heads is not None)
+            angles: Any = (None, *table)
+            rope_out(part.raw.to(dtype), None, self.spec, None, 0, x.along, out, options, angles)
+        return whole
+
+    def _launch(self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Any:
+        """The checks of the public functions would add a third to a decoding step's call."""
+        q_weight = k_weight = None
+        seq_dim, options = self.seq_dim, (0.0, 0.0, False, False)
+        if isinstance(q, Normed):
+            if q.heads is not None and seq_dim is None:
+                seq_dim = 3 - q.heads
+            norm = q.call.norm
+            options = (norm.eps, norm.weight_offset, q.heads is not None, True)
+            q, q_weight = q.raw, q.call.weight
+            if k is not None:
+                k, k_weight = k.raw, k.call.weight
+        # Where the model's result is wider than its input, as under autocast, so is ours.
+        q = q if q.dtype == dtype else q.to(dtype)
+        k = k if k is None or k.dtype == dtype else k.to(dtype)
+        return ROPE.run((
+            q, k, q_weight, k_weight, None, cos, sin, None, None, 0, self.spec, seq_dim,
+            *options, False, state.choice,
+        ))  # fmt: skip

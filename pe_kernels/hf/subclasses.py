@@ -1,0 +1,110 @@
+"""Patches a module by giving it a subclass of its own class.
+
+The object stays, with its weights, buffers and hooks, so checkpoints, optimizers and
+``isinstance`` see no change, and nothing that another model uses is touched.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import nn
+
+# A pickle holds a patch's name and ``blank``, and nothing else of this package.
+PATCHES: dict[str, "Patch"] = {}
+
+
+class Patch:
+    """One way to change a module."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        PATCHES[cls.name] = cls()
+
+    def fits(self, module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    def members(self, base: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+        """The methods that replace those of ``base``."""
+        return {}
+
+    def bases(self, base: type[nn.Module]) -> tuple[type, ...]:
+        return (base,)
+
+    def enter(self, module: Any) -> None:
+        """Runs once the module is patched. Any state goes into its attribute ``_pe``."""
+
+    def leave(self, module: Any) -> None:
+        """Runs before the module is restored."""
+
+
+@functools.cache
+def _subclass(name: str, base: type[nn.Module]) -> type[nn.Module]:
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """``type(module)(config)`` makes a new module, which is not patched."""
+        object.__setattr__(self, "__class__", base)
+        base.__init__(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank, (name, base), self.__getstate__()
+
+    members: dict[str, Any] = PATCHES[name].members(base) | {"__init__": init}
+    for method, function in members.items():  # libraries read their signatures
+        functools.update_wrapper(function, getattr(base, method), updated=())
+    members |= {"_pe_patch": name, "_pe_base": base, "__reduce_ex__": reduce}
+    # The name is kept because transformers and FSDP choose modules by it.
+    return type(base.__name__, PATCHES[name].bases(base), members | {"__module__": __name__})
+
+
+def blank(name: str, base: type[nn.Module]) -> nn.Module:
+    """A patched module without state, for pickle and deepcopy to fill."""
+    return object.__new__(_subclass(name, base))
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return PATCHES.get(getattr(type(module), "_pe_patch", ""))
+
+
+def unpatched_class(module: nn.Module) -> type[nn.Module]:
+    return getattr(type(module), "_pe_base", type(module))
+
+
+def is_outermost(module: nn.Module) -> bool:
+    return "_pe_base" in vars(type(module))
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a forward on the instance would hide the patch."""
+    return "forward" in vars(module) and not _bound_forwards(module)
+
+
+def install(module: nn.Module, patch: Patch) -> None:
+    _set_class(module, _subclass(patch.name, type(module)))
+    patch.enter(module)
+
+
+def remove(module: Any) -> None:
+    PATCHES[module._pe_patch].leave(module)
+    vars(module).pop("_pe", None)
+    _set_class(module, module._pe_base)
+
+
+def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the hooks of accelerate and diffusers keep the class's forward, already bound."""
+    bound = types.MethodType(type(module).forward, module)
+    holders = [module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())]
+    return [
+        (vars(holder), name)
+        for holder in holders
+        for name in ("forward", "_old_forward", "original_forward")
+        if vars(holder).get(name) == bound
+    ]
+
+
+def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    places = _bound_forwards(module)
+    module.__class__ = cls
+    for holder, name in places:
+        holder[name] = types.MethodType(cls.forward, module)
