@@ -135,7 +135,7 @@ class Exact(subclasses.Patch):
 
         def apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
             before = {name: (x, _casts(self, x)) for name, x in _frequencies(self)}
-            base._apply(self, fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+            base._apply(self, fn, *args, **kwargs)
             self._pe = []
             for name, (old, casts) in before.items():
                 new = self._buffers[name]

@@ -64,7 +64,7 @@ class Fused(subclasses.Patch):
             return copy.function(self, *args, **kwargs)
 
         def get_state(self: Any) -> Any:
-            return base.__getstate__(self) | {"_pe": {}}  # type: ignore[no-untyped-call]
+            return base.__getstate__(self) | {"_pe": {}}
 
         return {"forward": forward, "__getstate__": get_state}
 

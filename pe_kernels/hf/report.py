@@ -160,7 +160,7 @@ def _guess(site: copies.Site) -> Any:
         x, t = (torch.empty(*[2] * (n - 1), w) for n, w in ((rank, 8), (table_rank, width)))
         z = t.to(torch.complex64)
         for args in ((x, x, t, t), (x, t, t), (x, (t, t)), (x, x, (t, t)), (x, z), (x, x, z)):
-            if site.count in (None, len(args)):
+            if site.arity in (None, len(args)):
                 plan = runtime.plan_for(callee, args, site.options, [])
                 if not isinstance(plan, str):
                     return plan

@@ -41,7 +41,7 @@ class Patch:
 
 
 @functools.cache
-def _subclass(name: str, base: type[nn.Module]) -> type[nn.Module]:
+def _subclass(name: str, base: Any) -> type[nn.Module]:
     def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         """``type(module)(config)`` makes a new module, which is not patched."""
         object.__setattr__(self, "__class__", base)
@@ -58,7 +58,7 @@ def _subclass(name: str, base: type[nn.Module]) -> type[nn.Module]:
     return type(base.__name__, PATCHES[name].bases(base), members | {"__module__": __name__})
 
 
-def blank(name: str, base: type[nn.Module]) -> nn.Module:
+def blank(name: str, base: Any) -> nn.Module:
     """A patched module without state, for pickle and deepcopy to fill."""
     return object.__new__(_subclass(name, base))
 
@@ -80,8 +80,8 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and not _bound_forwards(module)
 
 
-def install(module: nn.Module, patch: Patch) -> None:
-    _set_class(module, _subclass(patch.name, type(module)))
+def install(module: Any, patch: Patch) -> None:
+    _set_class(module, _subclass(patch.name, module.__class__))
     patch.enter(module)
 
 

@@ -115,21 +115,21 @@ class Logits(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids, positions):
-        mask = torch.ones_like(ids)
+    def forward(self, ids, offset):
+        mask, positions = torch.ones_like(ids), torch.arange(ids.shape[1])[None] + offset
         return self.model(ids, mask, position_ids=positions, use_cache=False).logits
 
 
 def by_export(model, args, **options):
     length = torch.export.Dim("length", min=2, max=1000)
-    program = torch.export.export(model, args, dynamic_shapes=[{1: length}] * 2, **options)
+    program = torch.export.export(model, args, dynamic_shapes=[{1: length}, None], **options)
     assert "pe_kernels.rope" in str(program.graph)
     return program.module()
 
 
 def by_onnx(model, args):
     pytest.importorskip("onnxruntime")
-    program = torch.onnx.export(model, args, dynamic_shapes=[{1: "length"}] * 2, verbose=False)
+    program = torch.onnx.export(model, args, dynamic_shapes=[{1: "length"}, None], verbose=False)
     return lambda *args: program(*args)[0]
 
 
@@ -145,9 +145,9 @@ def by_onnx(model, args):
 )
 def test_captured_with_gradients_on(capture):
     patched, stock = (Logits(each).eval() for each in tiny.both("qwen3", num_hidden_layers=1))
-    captured = capture(patched, (tiny.ids(), torch.arange(9)[None]))
-    ids, positions = tiny.ids(length=12), torch.arange(12)[None]
-    tiny.assert_same(captured(ids, positions + 2**24), stock(ids, positions))
+    captured = capture(patched, (tiny.ids(), torch.tensor([3])))
+    ids = tiny.ids(length=12)
+    tiny.assert_same(captured(ids, torch.tensor([2**24])), stock(ids, 0))
 
 
 def test_torch_func():

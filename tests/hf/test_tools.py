@@ -37,6 +37,12 @@ def like_liger(model, monkeypatch):
             module.forward = types.MethodType(lambda m, x: Opaque.apply(m.weight * x), module)
 
 
+def hub_kernel(model, monkeypatch):
+    """What ``use_kernels=True`` does once it has fetched one, here to the first layer."""
+    function = model.model.layers[0].self_attn._kernel_funcs["rotary_pos_emb"]
+    function.forward = types.MethodType(lambda m, q, k, *_: (Opaque.apply(q), k), function)
+
+
 def lora(model, monkeypatch, **options):
     peft = pytest.importorskip("peft")
     options |= {"target_modules": ["q_proj", "k_proj"], "init_lora_weights": False}
@@ -52,6 +58,7 @@ def offload(model, monkeypatch):
 # Each with the launches that are left, with a norm and without.
 TOOLS = {
     "liger": (like_liger, (0, 2)),  # the plain rotation inside the other
+    "use_kernels": (hub_kernel, (1, 0)),
     "lora": (lora, (2, 0)),
     "a norm that PEFT saves": (lambda *args: lora(*args, modules_to_save=["q_norm"]), (2, 2)),
     "offloading": (offload, (0, 2)),
@@ -80,6 +87,14 @@ def test_tools(name, is_later, monkeypatch):
     assert tiny.launches(model) == launches
     hf.unpatch(model)
     assert torch.equal(model(**inputs)[0], stock(**inputs)[0])
+
+
+def test_a_kernel_of_the_hub_that_needs_a_gpu():
+    model = tiny.decoder("qwen3", num_hidden_layers=1)
+    function = model.model.layers[0].self_attn._kernel_funcs["rotary_pos_emb"]
+    function.forward = types.MethodType(lambda *args: pytest.fail("it was called"), function)
+    assert "model.rotary_emb" in hf.patch(model)
+    assert "use_kernels=True" in hf.explain(model)
 
 
 def test_adaption_prompt():

@@ -208,13 +208,12 @@ def test_a_hook_that_writes_to_the_input_of_a_norm_that_has_been_called():
 
 def test_an_attention_without_source_is_left_and_explained():
     scope = {"Base": llama.LlamaAttention}
-    text = "class Typed(Base):\n def forward(self, **kwargs): return Base.forward(self, **kwargs)"
-    exec(text, scope)
+    exec("class TypedAttention(Base):\n def forward(s, **k): return Base.forward(s, **k)", scope)
     stock = tiny.decoder(num_hidden_layers=1)
-    stock.model.layers[0].self_attn.__class__ = scope["Typed"]
+    stock.model.layers[0].self_attn.__class__ = scope["TypedAttention"]
     patched = tiny.patched_copy(stock)
     tiny.assert_same(tiny.output(patched), tiny.output(stock))
-    assert "the source of Typed.forward cannot be found" in hf.explain(patched)
+    assert "the source of TypedAttention.forward cannot be found" in hf.explain(patched)
 
 
 @pytest.mark.parametrize(

@@ -64,10 +64,10 @@ class Cache(Generic[Result]):
         self._entries: dict[Hashable, tuple[Result | str, Snapshot]] = {}
         _caches.append(self)
 
-    def get(self, *key: Hashable) -> Result | str:
+    def get(self, *key: object) -> Result | str:
         return self.entry(*key)[0]
 
-    def entry(self, *key: Hashable) -> tuple[Result | str, Snapshot]:
+    def entry(self, *key: object) -> tuple[Result | str, Snapshot]:
         if is_dynamo_compiling():
             traced: tuple[Result | str, Snapshot] = getattr(_traced, _publish(self._number, *key))
             traced[1].is_current()  # tracing this guards the graph on the same code
@@ -80,7 +80,7 @@ class Cache(Generic[Result]):
             store(self._entries, key, entry)
         return entry
 
-    def _try(self, key: tuple[Hashable, ...]) -> tuple[Result | str, Snapshot]:
+    def _try(self, key: tuple[object, ...]) -> tuple[Result | str, Snapshot]:
         snapshot = Snapshot()
         try:
             with use_backend("auto"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -97,7 +97,7 @@ _numbers = itertools.count()
 
 
 @private.constant
-def _publish(number: int, *key: Hashable) -> str:
+def _publish(number: int, *key: object) -> str:
     """Runs for real while Dynamo traces, and says where the entry can be read."""
     entry = _caches[number].entry(*key)
     names = (name for name, each in vars(_traced).items() if each is entry)

@@ -20,7 +20,7 @@ class Site(NamedTuple):
 
     name: str
     callee: Callable[[], Any]  # as it is bound now, or None if only a run would tell
-    count: int | None  # of its other arguments, if the code shows that
+    arity: int | None  # the number of its other arguments, if the code shows that
     options: dict[str, Any]  # its keyword arguments that are literals
 
 

@@ -40,7 +40,7 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def defer(attention: Any, module: Any, x: Any) -> Any:
     """Calls the norm ``module``, or leaves that to the rotation."""
-    shape = x.shape if type(x) is Tensor or forms.is_plain(x) else ()
+    shape: Any = x.shape if type(x) is Tensor or forms.is_plain(x) else ()
     # Under jit.trace, a size is a tensor. A hook could keep x, and write to it while we wait.
     if len(shape) > 1 and type(shape[-1]) is int and not private.has_watched_child(attention):
         norm = norm_of(module, len(shape), shape[-1], x.dtype)

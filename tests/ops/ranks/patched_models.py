@@ -1,6 +1,7 @@
 """A model that ``hf.patch`` has changed, before or after it is sharded, against one process."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -77,9 +78,11 @@ def context_parallel_video(mesh, order):
 
     def shard(model):
         config = tiny_vision.diffusers.ContextParallelConfig(ulysses_degree=2)
-        model.enable_parallelism(config=config)
+        with mock.patch("torch.accelerator.device_count", lambda: 1):  # it divides by this
+            model.enable_parallelism(config=config)
 
     single, inputs = tiny_vision.build(tiny_vision.wan, num_attention_heads=2)
+    inputs["return_dict"] = False
     expected = tiny_vision.output(single, inputs)
     model = in_order(order, copy.deepcopy(single), shard)
     with tiny.Ops() as ops:
