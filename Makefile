@@ -16,7 +16,7 @@ RESULTS ?= benchmarks/results
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
-.PHONY: bench-small bench-angles gpu gpu-rehearsal gpu-library
+.PHONY: bench-small bench-angles sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -24,13 +24,22 @@ demo: $(VENV)/cpu-library
 test: $(VENV)/libraries
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
 
+# Flux2 is newer than the oldest diffusers, and so are the classes in the stored patched models.
+OLDEST_HF := tests/hf/test_families.py::test_matches_stock \
+  tests/hf/test_compile.py::test_a_compiled_model_follows_a_norm_that_changes \
+  tests/hf/test_vision.py::test_outputs_and_gradients
+
 test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	$(OLDEST)/bin/python -m pe_kernels check
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q $(PARALLEL) \
 	  tests/core tests/ops/test_autograd.py tests/ops/test_cpp_ops.py tests/ops/test_overhead.py \
-	  tests/test_compatibility.py \
+	  tests/test_compatibility.py $(OLDEST_HF) \
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
-	  -k "not (avx2 or baseline or drawn_calls and cuda or numbered_calls or machine_code)" $(ARGS)
+	  -k "not (avx2 or baseline or drawn_calls and cuda or numbered_calls or machine_code \
+	  or flux2 or stored_patched_models)" $(ARGS)
+
+sweep: $(VENV)/libraries
+	$(BIN)/python -m benchmarks.hf_sweep $(ARGS)
 
 test-slow: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)

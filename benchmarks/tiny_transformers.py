@@ -346,10 +346,14 @@ def _model(make: Callable[[Any], nn.Module], config: Any) -> nn.Module:
         weights = sum(weight.numel() for weight in make(config).parameters())
     if weights > MOST_WEIGHTS:
         raise ValueError(f"{weights} weights")
-    model = make(config).float().eval()
+    torch.use_deterministic_algorithms(True)  # so that a weight which nothing initialises is NaN
+    try:
+        model = make(config).float().eval()
+    finally:
+        torch.use_deterministic_algorithms(False)
     for weight in model.parameters():
         # Gates and layer scales that start near zero would hide the rotation.
-        if weight.is_floating_point() and weight.numel() and weight.abs().max() <= 0.011:
+        if weight.is_floating_point() and weight.numel() and not weight.abs().max() > 0.011:
             weight.normal_(std=0.1)
     return model
 

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.export import Dim
 from torch.utils import checkpoint
 
 from pe_kernels import hf
@@ -121,8 +122,7 @@ class Logits(torch.nn.Module):
 
 
 def by_export(model, args, **options):
-    length = torch.export.Dim("length", min=2, max=1000)
-    program = torch.export.export(model, args, dynamic_shapes=[{1: length}, None], **options)
+    program = torch.export.export(model, args, dynamic_shapes=[{1: Dim.DYNAMIC}, None], **options)
     assert "pe_kernels.rope" in str(program.graph)
     return program.module()
 

@@ -58,6 +58,19 @@ def reads_a_setting(q, k, cos, sin):
     return stock_apply(q, k, cos, SETTINGS["sign"] * sin)
 
 
+_behind_a_decorator = torch.compiler.disable(reads_a_setting)
+
+
+def hides_a_setting(q, k, cos, sin):
+    return _behind_a_decorator(q, k, cos, sin)
+
+
+def imports_a_setting(q, k, cos, sin):
+    from tests.hf.test_unknown_code import SETTINGS as settings
+
+    return stock_apply(q, k, cos, settings["sign"] * sin)
+
+
 def other_without_gradients(q, k, cos, sin):
     return stock_apply(q, k, cos, sin if torch.is_grad_enabled() else -sin)
 
@@ -75,7 +88,7 @@ def noisy(q, k, cos, sin):
     [
         *(reversed_turn, partners_differ, in_place, opposite_for_k, last_head_is_still, clipped),
         *(first_row_for_all, no_gradient_for_k, other_when_long, reads_a_setting, noisy),
-        other_without_gradients,
+        *(other_without_gradients, hides_a_setting, imports_a_setting),
     ],
 )
 def test_another_rotation_function(monkeypatch, apply):

@@ -1,5 +1,7 @@
 """Tiny random image and video models, each with inputs on a grid that is not square."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -45,7 +47,9 @@ def wan(**sizes):
 def qwen_image(**sizes):
     options = _JOINT | {"num_layers": 2, "out_channels": 1}
     model = diffusers.QwenImageTransformer2DModel(**options | sizes)
-    return model, _streams() | {"img_shapes": [[(1, 3, 3), (1, 2, 3)]] * 2}
+    inputs = _streams() | {"img_shapes": [[(1, 3, 3), (1, 2, 3)]] * 2}
+    needs_lengths = "txt_seq_lens" in inspect.signature(model.forward).parameters  # if it is old
+    return model, inputs | ({"txt_seq_lens": [6, 6]} if needs_lengths else {})
 
 
 def qwen2_vl(**sizes):

@@ -15,7 +15,6 @@ from pe_kernels.hf.fusion import cache, purity
 from pe_kernels.hf.fusion.cache import Cache, Snapshot
 
 _CONTAINERS = frozenset(vars(nn.Module())) - {"training"}
-_OBJECT = ...  # in place of an attribute that is no constant
 _TINY = 2.0**-40  # whose square is lost beside any eps in use
 _SCALES = (0.0, 1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e2, 1e5)
 _NO_RMS_NORM = "it is no RMS norm of the last dim"
@@ -64,14 +63,22 @@ def norm_of(module: Any, rank: int, width: int, dtype: torch.dtype) -> Norm | st
 def _judge(module: nn.Module, call: tuple[Any, ...]) -> tuple[Norm | str, Snapshot]:
     if not private.is_untouched(module, (type(module).forward,)):
         return "it has a hook or another forward, as offloading and Liger add", Snapshot()
-    state = [
-        (name, value if purity.is_constant(value) else _OBJECT)
-        for name, value in module.__dict__.items()
-        if name not in _CONTAINERS
-    ]
-    state += [(name, _OBJECT) for name in (*module._modules, *module._buffers)]
+    names, snapshot = _NAMES.entry(type(module))
+    if isinstance(names, str):
+        return names, snapshot
+    state = []
+    for name in names:
+        if name in module.__dict__ or name in module._modules or name in module._buffers:
+            if not purity.is_constant(value := getattr(module, name)):
+                return f"it reads {name}, which may change", snapshot
+            state.append((name, value))
     weights = tuple(zip(call[3::2], call[4::2], strict=True))
     return _NORMS.entry(type(module), *symbols.constant((tuple(state), weights, *call[:3])))
+
+
+def _names_read(snapshot: Snapshot, cls: type[nn.Module]) -> tuple[str, ...]:
+    snapshot.methods += [(cls, name, getattr(cls, name)) for name in ("forward", "__call__")]
+    return tuple(sorted(purity.check(snapshot, cls.forward, cls) - {"forward"}))
 
 
 def _measure(
@@ -84,10 +91,7 @@ def _measure(
     dtype: torch.dtype,
 ) -> Norm:
     """On a new module, which has nothing but what the key holds."""
-    snapshot.methods += [(cls, name, getattr(cls, name)) for name in ("forward", "__call__")]
-    names = purity.check(snapshot, cls.forward, cls) - {"forward"}
-    if objects := [name for name, value in state if value is _OBJECT and name in names]:
-        raise ValueError(f"it reads {objects[0]}, which may change")
+    _names_read(snapshot, cls)
     present = [(name, kind) for name, kind in weights if kind is not None]
     if len(present) > 1 or cls.__call__ is not nn.Module.__call__:
         raise ValueError(_NO_RMS_NORM)
@@ -98,7 +102,7 @@ def _measure(
     def own(x: Tensor, weight: Tensor) -> Tensor:
         module = object.__new__(cls)
         nn.Module.__init__(module)
-        vars(module).update(each for each in state if each[1] is not _OBJECT)
+        vars(module).update(state)
         module._parameters.update({key: weight if key == name else None for key, _ in weights})  # type: ignore[misc]
         with cache.running():
             return module.forward(x)  # type: ignore[no-any-return]
@@ -148,4 +152,4 @@ def _compare(
     return theirs.dtype
 
 
-_NORMS = Cache(_measure)
+_NAMES, _NORMS = Cache(_names_read), Cache(_measure)

@@ -104,6 +104,8 @@ def _values_read(
         for step in dis.get_instructions(code):
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR") or step.argval in ("print", "setattr"):
                 raise ValueError(f"it has a side effect, on line {code.co_firstlineno} or after")
+            if step.opname == "IMPORT_NAME" and package_of(function) not in _MODEL_PACKAGES:
+                raise ValueError(f"it imports {step.argval} as it runs")
             if step.opname != "LOAD_FAST" and _STATE.fullmatch(str(step.argval)):
                 raise ValueError(f"it uses {step.argval}, which may change")
             if step.opname == "LOAD_GLOBAL" and step.argval in scope:
@@ -120,6 +122,8 @@ def _to_follow(reader: types.FunctionType, name: str, value: Any) -> list[types.
     if is_constant(value):
         check_number(value)
         return []
+    if inspect.isfunction(value) and package_of(value) == "torch":  # such as no_grad's wrapper
+        value = inspect.unwrap(value)
     package = package_of(value)
     if package in _PURE_PACKAGES and (inspect.ismodule(value) or inspect.isroutine(value)):
         return []
