@@ -2,7 +2,7 @@
 
     python -m benchmarks.hf_gains [--device cuda] [--dtype float32] [--only steps ...]
 
-Prints Markdown. docs/huggingface.md has the method.
+Prints Markdown. docs/huggingface-speed.md has the method.
 """
 
 import argparse
