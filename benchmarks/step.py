@@ -19,10 +19,9 @@ SETTINGS = {
 
 def _pair(name: str, model: Transformer, size: Size, ids: Tensor) -> list[Contender]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    weight, rotary = model.embedding.weight, model.rotary
+    weight = model.embedding.weight
     x = torch.randn(*ids.shape, size.width).to(weight)
-    heads = x.unflatten(-1, (size.heads, -1)).transpose(1, 2)
-    q, k = (heads.clone().requires_grad_() for _ in range(2))
+    qkv, head_grads = x.repeat(1, 1, 3).requires_grad_(), [x.unflatten(-1, (size.heads, -1))] * 3
 
     def whole() -> list[Tensor]:
         optimizer.zero_grad()
@@ -33,7 +32,7 @@ def _pair(name: str, model: Transformer, size: Size, ids: Tensor) -> list[Conten
 
     def positions() -> list[Tensor]:
         for _ in range(size.layers):
-            torch.autograd.grad(rotary(q, k, seq_dim=2), (q, k), (heads, heads))
+            torch.autograd.grad(model.split(qkv), qkv, head_grads)
         return list(torch.autograd.grad(model.embedding(ids), weight, x))
 
     return [Contender(f"{name} step", whole), Contender(f"{name} positions", positions)]

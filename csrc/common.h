@@ -25,6 +25,17 @@ static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Where a head lies among those of a projection.
+static inline int64_t stored_head(int64_t head, int64_t group) {
+  return group ? head + head / group * kHeadsAfterGroup : head;
+}
+
+static inline int64_t all_rows(const Norm& a) {
+  int64_t rows = 0;
+  for (const NormTensor& x : a.tensors) rows += x.batch * x.length * x.heads;
+  return rows;
+}
+
 static inline bool varies_by_batch(const Geometry& g) {
   return g.position_batch || g.offset_batch || g.angles.cos.batch || g.angles.sin.batch;
 }

@@ -69,7 +69,7 @@ struct Geometry {
   int64_t inverse;    // rotate by the negated angle
   int64_t num_segments;
   Segment segments[kMaxSegments];
-  int64_t given_out;  // the outputs are the caller's: each may be its input, and have any strides
+  int64_t given_out;  // the outputs are not newly allocated
 
   int64_t length;
   int64_t counting;                                     // the index along seq is the position
@@ -112,31 +112,56 @@ struct Frequencies {
   uint32_t* out;
 };
 
+// The weight or the bias of a norm. If there is none, its type is kAbsent.
+struct NormParameter {
+  int64_t type;
+  int64_t rows, stride;  // one row, or one for each head
+  const void* data;
+  void* grad;  // contiguous, or null if it is not wanted
+  float* partials;
+};
+
+// In a grouped projection, a key head and a value head follow each group of query heads.
+constexpr int64_t kHeadsAfterGroup = 2;
+
 // q or k of a norm. Without a rotation their lengths may differ. In backward, `out` is the gradient
-// of `in`, and either output may be null.
+// of `in`, and may be null. So may `in`, if neither a norm nor trained frequencies read it.
 struct NormTensor {
   int64_t batch, length, heads;
-  int64_t weight_rows, weight_stride;  // one row, or one for each head
   int64_t in_batch, in_seq, in_head;
   int64_t out_batch, out_seq, out_head;
-  int64_t grad_batch, grad_seq, grad_head;
-  // Of scratch for the gradients of the weight and of the frequencies. A chunk of tokens takes one
-  // row, or one for each head if a weight, a mean or an angle goes by head.
-  int64_t partial_rows;
-  const void *in, *weight, *grad;
-  void *out, *weight_out;
-  float* partials;
-  int64_t weight_type;
+  int64_t grad_batch, grad_seq, grad_head;  // in forward, those of `in` again
+  int64_t group;  // if not 0, the heads of `in` and of its gradient lie in groups of this size
+  // Of scratch for the gradients of the weight, the bias and the frequencies. A chunk of tokens
+  // takes one row, or one for each head if any of those, or a mean, goes by head.
+  int64_t partial_rows, rows_per_chunk;
+  const void *in, *grad;
+  void* out;
+  NormParameter weight, bias;
   float* freq_partials;  // a row is (axes, pairs)
+};
+
+// Heads that go into or out of a fused projection unchanged: v, or its gradient. With a null `in`
+// they are zeros, for an output that has no gradient. A batch of 0 stands for none.
+struct HeadCopy {
+  int64_t batch, length, heads;
+  int64_t in_batch, in_seq, in_head;
+  int64_t out_batch, out_seq, out_head;
+  int64_t group;  // if not 0, the heads of `out` lie in groups of this size
+  const void* in;
+  void* out;
 };
 
 struct Norm {
   Geometry g;  // with io, describes the positions and the rotation
   Buffers io;
   NormTensor tensors[2];
+  HeadCopy copies[3];
   float eps, weight_offset;
   bool across_heads;
-  bool has_norm;  // false only in the backward of a rotation by learned frequencies
+  bool has_norm;  // false only for a fused projection, or for the gradient of learned frequencies
+  bool center;    // subtract the mean first, as LayerNorm does
+  bool is_fused;  // q, k and v share one projection's memory
   bool adds_to_freq_grad;
   float* freq_grad;  // (axes, heads, pairs), or null
 };

@@ -4,6 +4,7 @@ This module imports none of its neighbours, so it also works as ``examples.model
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import pe_kernels as pe
+
+Split = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Size:
 class Block(nn.Module):
     def __init__(self, size: Size) -> None:
         super().__init__()
-        self.heads, width = size.heads, size.width
+        width = size.width
         # LayerNorm subtracts the mean over channels, which would erase pe.Normalized entirely.
         self.norm = nn.RMSNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
@@ -41,11 +44,8 @@ class Block(nn.Module):
             nn.Linear(4 * width, width, bias=False),
         )
 
-    def forward(self, x: Tensor, rotary: nn.Module | None, mask: Tensor | None) -> Tensor:
-        qkv = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1))
-        q, k, v = (each.transpose(1, 2) for each in qkv.unbind(2))  # (B, H, S, head width)
-        if rotary is not None:
-            q, k = rotary(q, k, seq_dim=2)
+    def forward(self, x: Tensor, split: Split, mask: Tensor | None) -> Tensor:
+        q, k, v = (each.transpose(1, 2) for each in split(self.qkv(self.norm(x))))
         mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
@@ -75,10 +75,14 @@ class Transformer(nn.Module):
             size.vocabulary, size.width, encoding, scale=size.width**0.5, dropout=dropout
         )
         nn.init.normal_(self.embedding.weight, std=size.width**-0.5)
-        self.rotary, self.bias = rotary, bias
+        self.heads, self.rotary, self.bias = size.heads, rotary, bias
         self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
         self.norm = nn.RMSNorm(size.width)
         self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From a projection to q, k and v, each (batch, length, heads, head width)."""
+        return pe.split_qkv(qkv, self.rotary, heads=self.heads)
 
     def forward(self, ids: Tensor) -> Tensor:
         x, mask = self.embedding(ids), None
@@ -87,7 +91,7 @@ class Transformer(nn.Module):
             future = torch.ones(length, length, dtype=torch.bool, device=ids.device).triu(1)
             mask = self.bias(length, length).masked_fill(future, -math.inf).unsqueeze(0)
         for block in self.blocks:
-            x = block(x, self.rotary, mask)
+            x = block(x, self.split, mask)
         return self.head(self.norm(x))
 
 
@@ -100,13 +104,19 @@ def with_kernels(size: Size, dropout: float = 0.0) -> Transformer:
 def the_usual_way(size: Size, dropout: float = 0.0) -> Transformer:
     """The same model on cached float32 tables. From the same seed it has the same weights."""
     positions = torch.arange(size.length)
-    model = Transformer(size, rotary=UsualRotary(size.head_width, positions))
+    model = UsualTransformer(size, rotary=UsualRotary(size.head_width, positions))
     model.embedding = UsualEmbedding(model.embedding.weight, positions, dropout)
     return model
 
 
 def usual_angles(dim: int, positions: Tensor) -> Tensor:
     return torch.outer(positions.float(), 1 / 10000 ** (torch.arange(0, dim, 2) / dim))
+
+
+class UsualTransformer(Transformer):
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return *self.rotary(q, k, seq_dim=1), v
 
 
 class UsualEmbedding(nn.Module):

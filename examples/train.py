@@ -68,16 +68,13 @@ def timed(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, flo
 
 def position_layers(model: Transformer, size: Size, ids: Tensor) -> Callable[[], Tensor]:
     """The part of a step that the two models do differently, forward and backward."""
-    qkv = torch.randn(*ids.shape, 3, size.heads, size.head_width, device=ids.device)
-    q, k = (qkv[:, :, index].transpose(1, 2).requires_grad_() for index in (0, 1))
-    row_grad, head_grad = (
-        torch.randn(*ids.shape, size.width, device=ids.device),
-        torch.randn_like(q),
-    )
+    qkv = torch.randn(*ids.shape, 3 * size.width, device=ids.device, requires_grad=True)
+    row_grad = torch.randn(*ids.shape, size.width, device=ids.device)
+    head_grads = [row_grad.unflatten(-1, (size.heads, -1))] * 3
 
     def work() -> Tensor:
         for _ in model.blocks:
-            torch.autograd.grad(model.rotary(q, k, seq_dim=2), (q, k), (head_grad, head_grad))
+            torch.autograd.grad(model.split(qkv), qkv, head_grads)
         return torch.autograd.grad(model.embedding(ids), model.embedding.weight, row_grad)[0]
 
     return work

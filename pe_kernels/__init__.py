@@ -17,7 +17,7 @@ from pe_kernels.encodings import (
     RotaryTable,
     Sinusoidal,
 )
-from pe_kernels.functional import embed, norm_rotate
+from pe_kernels.functional import embed, norm_rotate, split_qkv
 from pe_kernels.libraries import library_paths
 
 __version__ = "0.2.0"
@@ -39,6 +39,7 @@ __all__ = [
     "library_paths",
     "norm_rotate",
     "positions",
+    "split_qkv",
     "use_backend",
 ]
 

@@ -1,6 +1,6 @@
-"""The public functions: ``embed`` and ``norm_rotate``."""
+"""The public functions: ``embed``, ``norm_rotate`` and ``split_qkv``."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, overload
 
 import torch
@@ -14,10 +14,15 @@ from pe_kernels.encodings import functional as traced
 from pe_kernels.ops.embed import op as embed_op
 from pe_kernels.ops.rope import op as rope_op
 from pe_kernels.ops.rope import out as rope_out_op
+from pe_kernels.ops.rope import split, streams
 
 Rotation = Rotary | Axial | LearnedRotary | RotaryTable
+Streams = Tensor | Sequence[Tensor]
+Parameters = Tensor | Sequence[Tensor | None] | None
 
 _ROTATIONS = "a Rotary, an Axial of Rotary, a LearnedRotary, a RotaryTable or None"
+# An encoding's spec, or None if it must be called; the tensors of its angles; its own seq_dim.
+_Described = tuple[str | None, rope_op.Angles | None, int | None]
 _PLAIN = (nn.Parameter, Tensor)
 _ENCODINGS = "a Sinusoidal, Rotary, LearnedRotary, Axial, Learned, Normalized or None"
 
@@ -125,12 +130,15 @@ def embed(
 
 @overload
 def norm_rotate(
-    q: Tensor,
+    q: Streams,
     k: None,
     encoding: Rotation | None,
-    q_weight: Tensor | None = None,
+    q_weight: Parameters = None,
     k_weight: None = None,
     *,
+    norm: str | None = "rms",
+    q_bias: Parameters = None,
+    k_bias: None = None,
     eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
@@ -143,12 +151,15 @@ def norm_rotate(
 
 @overload
 def norm_rotate(
-    q: Tensor,
-    k: Tensor,
+    q: Streams,
+    k: Streams,
     encoding: Rotation | None,
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
+    q_weight: Parameters = None,
+    k_weight: Parameters = None,
     *,
+    norm: str | None = "rms",
+    q_bias: Parameters = None,
+    k_bias: Parameters = None,
     eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
@@ -161,12 +172,15 @@ def norm_rotate(
 
 @modules.not_scriptable
 def norm_rotate(
-    q: Tensor,
-    k: Tensor | None,
+    q: Streams,
+    k: Streams | None,
     encoding: Rotation | None,
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
+    q_weight: Parameters = None,
+    k_weight: Parameters = None,
     *,
+    norm: str | None = "rms",
+    q_bias: Parameters = None,
+    k_bias: Parameters = None,
     eps: float | None = 1e-6,
     weight_offset: float = 0.0,
     across_heads: bool = False,
@@ -174,21 +188,27 @@ def norm_rotate(
     offset: int | Tensor = 0,
     seq_dim: int | None = None,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Norm q and k by their root mean square and rotate them, in one pass.
+) -> Any:
+    """Norm q and k and rotate them, in one pass.
 
-    With ``norm(x, w) = x * rsqrt(mean(x ** 2) + eps) * (weight_offset + w)``, the result is
-    ``encoding(norm(q, q_weight), norm(k, k_weight))``, computed in float32 and rounded once.
-    An encoding with hooks or a ``forward`` of its own is called on the normed tensors.
+    With ``norm(x, w, b) = x * rsqrt(mean(x ** 2) + eps) * (weight_offset + w) + b``, the result is
+    ``encoding(norm(q, q_weight, q_bias), norm(k, k_weight, k_bias))``, computed in float32 and
+    rounded once. An encoding with hooks or a ``forward`` of its own is called after the norm.
 
     Args:
-        q: ``(..., channels)``, with any strides.
+        q: ``(..., channels)``, with any strides. Or a list of streams, such as text and image,
+            whose results are joined along the sequence. Positions and tables cover them all.
         k: Like ``q``, with any number of heads. With None, one tensor is returned.
         encoding: None only norms, and then k may have any sizes but its width.
         q_weight: ``(D,)``, or with an entry for each head, ``(H, D)`` or ``(H * D,)``. Any
-            floating dtype. None leaves out the last factor, ``weight_offset`` included.
+            floating dtype. None leaves out that factor, ``weight_offset`` included. For streams,
+            a list with one for each.
         k_weight: Likewise.
-        eps: At least 0. None is torch's default: the epsilon of float32, or of float64 data.
+        norm: ``"rms"``; ``"layer"``, which subtracts the mean first; or None, to only rotate.
+        q_bias: With the shapes that a weight may have.
+        k_bias: Likewise.
+        eps: At least 0. None is torch's default: 1e-5 for ``"layer"``, and else the epsilon of
+            float32, or of float64 data.
         weight_offset: 1 gives Gemma's ``1 + w``.
         across_heads: Takes the mean over all of a token's heads, and not over each.
         positions: As for ``Rotary``.
@@ -202,35 +222,106 @@ def norm_rotate(
         >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
         tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
     """
-    options, seq, spec, angles = (eps, weight_offset, across_heads), seq_dim, NONE, None
-    is_fusable = True
+    options = (norm, eps, weight_offset, across_heads)
+    call: Any = rope_out_op.rope_out
+    first: Any = (q, k)
+    if isinstance(q, (list, tuple)):
+        call, first = streams.rope, (streams.listed("q", q)[0], streams.listed("k", k)[0])
+    # The usual call is told without a further one, since decoding pays for each.
+    if type(encoding) is Rotary and private.is_untouched(encoding, encoding._forwards):
+        described: _Described = (encoding._spec, None, encoding._pe_seq_dim)
+    else:
+        described = _describe(encoding, *first)
+    spec, angles, own_seq_dim = described
+    seq = seq_dim if own_seq_dim is None else traced.or_own(seq_dim, own_seq_dim)
+    if encoding is None and norm is None:
+        raise ValueError("norm must be 'rms' or 'layer' without an encoding, got None")
+    if spec is not None:
+        both = (q_weight, k_weight, q_bias, k_bias, *options)
+        if out is None and call is not streams.rope:
+            return rope_op.rope(first[0], first[1], spec, positions, offset, seq, both, angles)
+        return call(q, k, spec, positions, offset, seq, out, both, angles)
+    if norm is None:
+        raise ValueError(
+            "norm must be 'rms' or 'layer' for an encoding with hooks or a forward of its own, got "
+            "None; call the encoding itself"
+        )
+    inputs = [(q, q_weight, q_bias), (k, k_weight, k_bias)]
+    normed = [  # apart, since their widths may differ
+        call(x, None, NONE, None, 0, seq, None, (weight, None, bias, None, *options), None)
+        for x, weight, bias in inputs[: 1 if k is None else 2]
+    ]
+    return encoding(*normed, **unfused.given(positions, offset, seq_dim, out))  # type: ignore[misc, call-overload]
+
+
+@modules.not_scriptable
+def split_qkv(
+    qkv: Streams,
+    encoding: Rotation | None,
+    q_weight: Parameters = None,
+    k_weight: Parameters = None,
+    *,
+    heads: int | tuple[int, int],
+    norm: str | None = None,
+    grouped: bool = False,
+    q_bias: Parameters = None,
+    k_bias: Parameters = None,
+    eps: float | None = 1e-6,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq_dim: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the output of a fused projection into q, k and v, and norm and rotate q and k.
+
+    Forward is one pass, and so is backward, which writes the gradient of ``qkv`` whole. The
+    arguments that are not listed are those of ``norm_rotate``.
+
+    Args:
+        qkv: ``(..., (Hq + 2 * Hk) * D)``, or a list of such streams, which are joined.
+        heads: ``(Hq, Hk)``, or one number for both.
+        norm: ``"rms"``, ``"layer"``, or None for no norm.
+        grouped: False if all heads of q come first, then k, then v. True if each key head follows
+            its own queries and precedes its value, as in Megatron, litgpt and GPT-NeoX.
+        seq_dim: The sequence dim of ``qkv``. By default the one before the channels.
+
+    Returns:
+        q, k and v, each ``(..., H, D)``. Unless streams are joined, v is a view of ``qkv``.
+
+    Example:
+        >>> import torch
+        >>> qkv = torch.randn(2, 10, (4 + 2 + 2) * 16)
+        >>> [tuple(x.shape) for x in split_qkv(qkv, Rotary(16, layout="half"), heads=(4, 2))]
+        [(2, 10, 4, 16), (2, 10, 2, 16), (2, 10, 2, 16)]
+    """
+    parts = [split.by_head(each, heads, grouped) for each in streams.listed("qkv", qkv)]
+    spec, angles, own_seq_dim = _describe(encoding, parts[0], None)
+    seq = split.sequence_dim(parts[0], seq_dim, own_seq_dim)
+    both = (q_weight, k_weight, q_bias, k_bias, norm, eps, weight_offset, across_heads)
+    if spec is not None:
+        q, k, v = split.rope(parts, heads, grouped, spec, positions, offset, seq, both, angles)
+        return q, k, v
+    q, k, v = split.rope(parts, heads, grouped, NONE, None, 0, seq, both, None)
+    q, k = encoding(q, k, **unfused.given(positions, offset, seq))  # type: ignore[misc, call-overload]
+    return q, k, v
+
+
+def _describe(encoding: Rotation | None, q: Tensor, k: Tensor | None) -> _Described:
+    if encoding is None:
+        return NONE, None, None
     if isinstance(encoding, RotaryTable):
         spec, angles = encoding._describe(q, k)
-        is_fusable = type(encoding).__call__ is RotaryTable.__call__
-    elif encoding is not None:
-        if not isinstance(encoding, (Rotary, Axial, LearnedRotary)):
-            raise checks.wrong_type("encoding", encoding, _ROTATIONS)
-        if not encoding._rotates:
-            raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
-        if encoding._pe_seq_dim is not None:
-            seq = traced.or_own(seq_dim, encoding._pe_seq_dim)
-        if encoding._parts or not private.is_untouched(encoding, encoding._forwards):
-            is_fusable = encoding._is_fusable()
-        if not isinstance(encoding, LearnedRotary):
-            spec = encoding._spec
-        elif is_fusable:  # or else a hook may have yet to fetch the frequencies
-            spec, angles = encoding._describe()
-    norm = (q_weight, k_weight, *options)
-    if encoding is None or is_fusable:
-        if out is None:
-            return rope_op.rope(q, k, spec, positions, offset, seq, norm, angles)
-        return rope_out_op.rope_out(q, k, spec, positions, offset, seq, out, norm, angles)
-    if k is None:
-        normed = [rope_op.rope(q, None, NONE, None, 0, seq, norm)]
-    else:  # apart, since their widths may differ
-        normed = [
-            rope_op.rope(x, None, NONE, None, 0, seq, (weight, None, *options))
-            for x, weight in ((q, q_weight), (k, k_weight))
-        ]
-    call: Callable[..., Tensor | tuple[Tensor, Tensor]] = encoding
-    return call(*normed, **unfused.given(positions, offset, seq_dim, out))
+        return spec if type(encoding).__call__ is RotaryTable.__call__ else None, angles, None
+    if not isinstance(encoding, (Rotary, Axial, LearnedRotary)):
+        raise checks.wrong_type("encoding", encoding, _ROTATIONS)
+    if not encoding._rotates:
+        raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
+    may_be_claimed = encoding._parts or not private.is_untouched(encoding, encoding._forwards)
+    if (
+        may_be_claimed and not encoding._is_fusable()
+    ):  # a hook may have yet to fetch its frequencies
+        return None, None, encoding._pe_seq_dim
+    if isinstance(encoding, LearnedRotary):
+        return *encoding._describe(), encoding._pe_seq_dim
+    return encoding._spec, None, encoding._pe_seq_dim

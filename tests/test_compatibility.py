@@ -14,6 +14,8 @@ from tests.support import stored
 
 VERSIONS = sorted(each.name for each in stored.FOLDER.iterdir())
 PLACE = "positions=None, offset=0"
+NORM_OPTIONS = "q_bias=None, k_bias=None, eps=1e-06, weight_offset=0.0, across_heads=False, "
+NORM_OPTIONS += f"{PLACE}, seq_dim=None"
 SIGNATURES = {
     "embed": f"ids, weight, encoding, *, {PLACE}, seq_dim=-1, scale=1.0, padding_idx=None, "
     "encode_padding=True, sparse=False, dropout=0.0",
@@ -48,8 +50,10 @@ SIGNATURES = {
     "Learned.from_pretrained": "weight, freeze=True, *, seq_dim=None",
     "Normalized": "length, *, seq_dim=None",
     "Normalized.forward": f"self, x, *, {PLACE}, seq_dim=None, scale=1.0, dropout=0.0",
-    "norm_rotate": "q, k, encoding, q_weight=None, k_weight=None, *, eps=1e-06, "
-    f"weight_offset=0.0, across_heads=False, {PLACE}, seq_dim=None, out=None",
+    "norm_rotate": "q, k, encoding, q_weight=None, k_weight=None, *, norm='rms', "
+    f"{NORM_OPTIONS}, out=None",
+    "split_qkv": "qkv, encoding, q_weight=None, k_weight=None, *, heads, norm=None, "
+    f"grouped=False, {NORM_OPTIONS}",
     "ALiBi": "num_heads",
     "ALiBi.forward": "self, q_len, k_len, *, offset=0",
     "ALiBi.score_mod": "self, *, offset=0",
@@ -97,8 +101,9 @@ PLACE_ARGUMENTS = "Tensor? positions, Tensor? offsets, SymInt offset, str spec, 
 ROWS = f"Tensor? scales, Tensor? seed, Tensor? token_numbers, {PLACE_ARGUMENTS}, "
 ROWS += "float scale, float dropout"
 Q_AND_K = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, "
-Q_AND_K += "Tensor? frequencies, Tensor? cos, Tensor? sin"
-NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads"
+Q_AND_K += "Tensor? q_bias, Tensor? k_bias, Tensor? frequencies, Tensor? cos, Tensor? sin"
+NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads, bool norm, "
+NORM += "bool center, int key_heads, bool grouped"
 # The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
 for name, arguments, more, returns in [
     (
@@ -114,13 +119,13 @@ for name, arguments, more, returns in [
         "",
         "Tensor",
     ),
-    ("rope", f"{Q_AND_K}, {NORM}, bool norm, bool inverse", "", "(Tensor, Tensor?)"),
-    ("rope_out", f"{Q_AND_K}, {NORM}, bool norm, bool inverse, Tensor(a!)[] out", "", "()"),
+    ("rope", f"{Q_AND_K}, {NORM}, bool inverse", "", "(Tensor, Tensor?)"),
+    ("rope_out", f"{Q_AND_K}, {NORM}, bool inverse, bool out_is_new, Tensor(a!)[] out", "", "()"),
     (
         "rope_backward",
-        f"{Q_AND_K}, Tensor q_grad, Tensor? k_grad, {NORM}, bool norm, bool[] output_mask",
+        f"{Q_AND_K}, Tensor? q_grad, Tensor? k_grad, Tensor? v_grad, {NORM}, bool[] output_mask",
         "",
-        "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+        "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     ),
 ]:
     SCHEMAS.append(f"_{name}({arguments}) -> {returns}")

@@ -151,6 +151,17 @@ def test_a_nan_stays_under_its_own_mean(device, dtype):
     assert pe.norm_rotate(x[:, 0], None, None, payload).isnan().all()
 
 
+@pytest.mark.parametrize("across_heads", [False, True])
+@pytest.mark.parametrize("width", [64, 72, 1200])
+def test_a_large_mean_does_no_harm_to_layer_norm(any_device, width, across_heads):
+    """The law's bound grows with the spread of a row, and not with its mean."""
+    x, recipe = (torch.randn(1, 2, 2, width) + 1e6).to(any_device).requires_grad_(), rotary(width)
+    options = {"norm": "layer", "across_heads": across_heads}
+    y, grad = pe.norm_rotate(x, None, recipe.build(), seq_dim=2, **options), torch.randn_like(x)
+    law = Law(recipe, *oracle.counting(2), heads=1, **options)
+    law.check(x, None, y, grad, *torch.autograd.grad(y, x, grad))
+
+
 def test_without_an_encoding_k_may_be_longer(device):
     q, k = leaf(device, 1, 2, 3, 8), leaf(device, 2, 5, 1, 8)
     weights, law = [leaf(device, 8), leaf(device, 8)], Law(Recipe("none", 8), *oracle.counting(1))
@@ -296,3 +307,9 @@ def test_the_eps_of_a_default_rms_norm(dtype):
     q = torch.randn(3, 8, dtype=dtype) * (1e-8 if dtype == torch.float64 else 3e-4)
     for run in (pe.norm_rotate, torch.compile(pe.norm_rotate, fullgraph=True, backend="eager")):
         torch.testing.assert_close(run(q, None, None, norm.weight, eps=norm.eps), norm(q))
+
+
+def test_the_default_eps_of_layer_norm():
+    q = torch.randn(3, 8) * 3e-3
+    found = pe.norm_rotate(q, None, None, norm="layer", eps=None)
+    torch.testing.assert_close(found, torch.nn.functional.layer_norm(q, [8]))

@@ -85,8 +85,8 @@ int embed_backward(const EmbedBackward& given, void*) {
 
 template <const Kernels& kKernels>
 int norm_rotate(const Norm& a, void*) {
-  const auto& [q, k] = a.tensors;
-  const int64_t rows = q.batch * q.length * q.heads + k.batch * k.length * k.heads;
+  int64_t rows = all_rows(a);
+  for (const HeadCopy& x : a.copies) rows += x.batch * x.length * x.heads;
   return in_parallel(rows * a.g.width * element_size(a.g.type),
                      [&](int part, int parts) { return kKernels.norm_rotate(a, part, parts); });
 }

@@ -4,15 +4,15 @@
 // gradient of its angle is u * dv - v * du. A frequency's is the sum of that times the position.
 #pragma once
 
-#include "rows.h"
+#include "head_rows.h"
 
 namespace pe {
 namespace {
 
 // What the backward of a norm has in the cache for a range of rows.
 struct NormedRows {
-  const float *grads, *weights, *inv_rms;
-  int64_t grad_step, weight_step;
+  Strided<float> grads, weights, biases;  // without a bias, the last has no rows
+  const float* inv_rms;
 };
 
 // Where the pairs of the one segment that rotates lie in a row.
@@ -45,16 +45,18 @@ class FrequencyGradient {
     std::memset(sums, 0, size(g) * sizeof(float));
   }
 
-  // After a norm's backward, which has read the inputs already.
-  template <class T>
-  void add(const RowRange& range, const T* in, int64_t in_step, const NormedRows& normed) const {
+  // After a norm's backward, which has read the inputs already, and maybe centred them.
+  template <class Inputs>
+  void add(const RowRange& range, Inputs in, const NormedRows& normed) const {
     with_layout([&](auto layout) PE_LAMBDA {
       add_rows(range, layout.pairs, [=](int64_t row, int64_t i, int n) PE_LAMBDA {
-        const Pairs x = layout.load(in + row * in_step, 0, i, n);
-        const Pairs w = layout.load(normed.weights + row * normed.weight_step, 0, i, n);
+        const Pairs x = layout.load(in[row], 0, i, n),
+                    w = layout.load(normed.weights[row], 0, i, n);
+        const Pairs b = normed.biases.first ? layout.load(normed.biases[row], 0, i, n) : Pairs{};
         const float inv_rms = normed.inv_rms[row];
-        return cross({x.first * inv_rms * w.first, x.second * inv_rms * w.second},
-                     layout.load(normed.grads + row * normed.grad_step, 0, i, n));
+        return cross(
+            {fma(x.first * inv_rms, w.first, b.first), fma(x.second * inv_rms, w.second, b.second)},
+            layout.load(normed.grads[row], 0, i, n));
       });
     });
   }

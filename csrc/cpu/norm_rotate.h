@@ -1,52 +1,22 @@
-// The RMS norm and rotation of q and k, and their gradients.
+// The norm and rotation of q and k, and their gradients.
 //
 // Rows are taken a few at a time. A first pass reads them from memory, leaves float32 in scratch
 // that stays in the L1 cache, and accumulates the sums that each row's norm needs. The sums of
-// kLanes rows are reduced together, and a second pass writes the output.
-//
-// The gradients of weights and of learned frequencies are summed over chunks of tasks that depend
-// on the sizes alone, and then over the chunks, so they do not depend on the number of threads.
+// kLanes rows are reduced together, and a last pass writes the output. LayerNorm has a pass between
+// the two, which subtracts the mean.
 #pragma once
 
-#include "frequency_gradient.h"
+#include <utility>
+
 #include "kernels.h"
+#include "norm_tasks.h"
 #include "streaming.h"
 
 namespace pe {
 namespace {
 
 constexpr int64_t kPassFloats = 4096;
-constexpr int64_t kChunkElements = 32768;  // a minimum, so that partial sums cost little
-constexpr int64_t kMaxChunks = 256;
-
-// Splits q or k into tasks, in the output's memory order. A task is a token's heads if those are
-// adjacent or share a mean, and otherwise a tile of positions for a group of heads.
-struct Tasks {
-  bool along_heads;
-  int64_t tile_length, group_size, tiles, groups, count, chunks = 1;
-
-  Tasks(const Norm& a, const NormTensor& x) {
-    along_heads = a.across_heads || (x.heads > 1 && (x.length == 1 || x.out_head < x.out_seq));
-    tile_length = along_heads ? 1 : max(1, min(tile_tokens(a.g), x.length));
-    const int64_t max_heads = along_heads ? max(1, kChunkElements / a.g.width) : kOpenHeads;
-    groups = a.across_heads ? 1 : max(1, divide_up(x.heads, max_heads));
-    group_size = divide_up(x.heads, groups);
-    // There must be enough tasks to balance the load among threads.
-    while (tile_length > PositionRows::kBaseSpacing &&
-           x.batch * groups * divide_up(x.length, tile_length) < 64) {
-      tile_length /= 2;
-    }
-    tiles = divide_up(x.length, tile_length);
-    count = x.batch * groups * tiles;
-    const int64_t elements = x.batch * x.length * x.heads * a.g.width;
-    const int64_t rows_each = max(x.weight_rows, x.freq_partials ? a.g.angles.heads : 1);
-    const int64_t useful_chunks = elements / max(kChunkElements, 64 * rows_each * a.g.width);
-    const int64_t chunks_that_fit = x.partial_rows ? x.partial_rows / rows_each : kMaxChunks;
-    while (2 * chunks <= min(min(kMaxChunks, chunks_that_fit), min(useful_chunks, count))) {
-      chunks *= 2;
-    }
-  }
-};
+constexpr int64_t kBytesInTurn = 1 << 19;  // of a fused projection, before the next of q, k and v
 
 // Lane i is the sum of the lanes of vector i, added in the same order for every i.
 template <int kCount = kLanes>
@@ -61,19 +31,14 @@ PE_INLINE Floats totals(const float* vectors) {
   }
 }
 
-int64_t all_rows(const Norm& a) {
-  const auto& [q, k] = a.tensors;
-  return q.batch * q.length * q.heads + k.batch * k.length * k.heads;
-}
-
 // One thread's share of one tensor, q or k.
 template <class T>
 class NormWorker {
  public:
   static int64_t scratch_size(const Norm& a, const NormTensor& x) {
     const int64_t rows = rows_per_pass(a, x);
-    return tile_size(a, x) + (x.weight_rows + rows) * pitch_of(a) +
-           (2 * kLanes + 2) * padded(rows) + Streamer<T>::scratch_size(a.g);
+    return tile_size(a, x) + (x.weight.rows + x.bias.rows + 2 * rows) * pitch_of(a) +
+           (3 * kLanes + 3) * padded(rows) + Streamer<T>::scratch_size(a.g);
   }
 
   NormWorker(const Norm& a, const NormTensor& x, float* memory)
@@ -85,43 +50,53 @@ class NormWorker {
         pitch(pitch_of(a)),
         capacity(rows_per_pass(a, x)),
         weights(memory + tile_size(a, x)),
-        rows(weights + x.weight_rows * pitch),
-        squares(rows + capacity * pitch),
+        biases(weights + x.weight.rows * pitch),
+        rows(biases + x.bias.rows * pitch),
+        centered(rows + capacity * pitch),
+        squares(centered + capacity * pitch),
         dots(squares + kLanes * padded(capacity)),
-        inv_rms(dots + kLanes * padded(capacity)),
+        sums(dots + kLanes * padded(capacity)),
+        inv_rms(sums + kLanes * padded(capacity)),
         slopes(inv_rms + padded(capacity)),
-        streamer(a.g, all_rows(a), x.in == x.out, slopes + padded(capacity)) {
-    std::memset(squares, 0, 2 * kLanes * padded(capacity) * sizeof(float));
-    read_weights();
+        means(slopes + padded(capacity)),
+        streamer(a.g, all_rows(a), x.in == x.out, means + padded(capacity)) {
+    std::memset(squares, 0, (2 + a.center) * kLanes * padded(capacity) * sizeof(float));
+    read_parameter(x.weight, a.weight_offset, weights);
+    if (x.bias.data) read_parameter(x.bias, 0, biases);
   }
 
   void forward(int part, int parts) {
     for_each_range(tasks.count * part / parts, tasks.count * (part + 1) / parts,
                    [&](const RowRange& range, const float* position_row) {
-                     norm_and_rotate(range, position_row);
+                     a.has_norm ? norm_and_rotate(range, position_row)
+                                : rotate(range, position_row);
                    });
   }
 
   void backward(int part, int parts) {
-    const int64_t size = x.weight_rows * width;
     for (int64_t n = tasks.chunks * part / parts; n < tasks.chunks * (part + 1) / parts; ++n) {
-      float* const sums = x.partials ? x.partials + n * size : nullptr;
-      if (sums) std::memset(sums, 0, size * sizeof(float));
-      const FrequencyGradient of_frequencies(a, x, n);
+      const Partials partials{
+          cleared_partials(x.weight, n), cleared_partials(x.bias, n), {a, x, n}};
       for_each_range(tasks.count * n / tasks.chunks, tasks.count * (n + 1) / tasks.chunks,
                      [&](const RowRange& range, const float* position_row) {
                        if (!a.has_norm)
-                         return rotation_backward(range, position_row, of_frequencies);
-                       inverse_rotate(range, position_row);
-                       if (a.freq_grad) add_frequency_gradient(range, of_frequencies);
-                       if (sums && x.out) write_gradients<true, true>(range, sums);
-                       if (sums && !x.out) write_gradients<false, true>(range, sums);
-                       if (!sums && x.out) write_gradients<true, false>(range, sums);
+                         return rotation_backward(range, position_row, partials.of_frequencies);
+                       rotate_rows(a.g,
+                                   gradients(range, position_row, Strided<float>{rows, pitch}));
+                       if (!a.center) return norm_backward<false>(range, inputs(range), partials);
+                       find_row_means(range, centered);
+                       norm_backward<true>(range, Strided<float>{centered, pitch}, partials);
                      });
     }
   }
 
  private:
+  // Of one chunk.
+  struct Partials {
+    float *of_weight, *of_bias;
+    FrequencyGradient of_frequencies;
+  };
+
   static int64_t padded(int64_t count) { return divide_up(count, 16) * 16; }
   static int64_t pitch_of(const Norm& a) { return padded(a.g.width); }
   static int64_t rows_per_pass(const Norm& a, const NormTensor& x) {
@@ -132,19 +107,25 @@ class NormWorker {
     return Tile::scratch_size(a.g, a.g.angles.heads > 1 ? rows_per_pass(a, x) : 1);
   }
 
-  void read_weights() {
-    for (int64_t row = 0; row < x.weight_rows; ++row) {
-      with_type(x.weight_type, [&](auto element) {
-        const auto* const from = static_cast<const decltype(element)*>(x.weight);
+  // Leaves ones if there is none.
+  void read_parameter(const NormParameter& given, float offset, float* to) const {
+    for (int64_t row = 0; row < given.rows; ++row) {
+      with_type(given.type, [&](auto element) {
+        const auto* const from = static_cast<const decltype(element)*>(given.data);
         for_each_vector(width, [&](int64_t i, int n) PE_LAMBDA {
           Floats value = splat(1.0f);
-          if (from) {
-            value = canonical_nan(load(from + row * x.weight_stride + i, n) + a.weight_offset);
-          }
-          store(weights + row * pitch + i, value);
+          if (from) value = canonical_nan(load(from + row * given.stride + i, n) + offset);
+          store(to + row * pitch + i, value);
         });
       });
     }
+  }
+
+  float* cleared_partials(const NormParameter& of, int64_t chunk) const {
+    if (!of.partials) return nullptr;
+    float* const own = of.partials + chunk * of.rows * width;
+    std::memset(own, 0, of.rows * width * sizeof(float));
+    return own;
   }
 
   // Calls body with each range of at most `capacity` rows, and the position row of its first row.
@@ -157,8 +138,11 @@ class NormWorker {
       const int64_t tokens = min(tasks.tile_length, x.length - s);
       const int64_t past = min(h + tasks.group_size, x.heads);
       if (tasks.along_heads) {
-        for (int64_t head = h; head < past; head += capacity) {
-          const RowRange range{b, s, head, min(capacity, past - head), true};
+        for (int64_t head = h, count; head < past; head += count) {
+          count = min(capacity, past - head);
+          // A rotation alone goes straight from one tensor to another, in evenly spaced rows.
+          if (x.group && !a.has_norm) count = min(count, x.group - head % x.group);
+          const RowRange range{b, s, head, count, true};
           tile.fill(range, x.heads);
           body(range, tile.position_row(0));
         }
@@ -173,45 +157,42 @@ class NormWorker {
     }
   }
 
-  // Evenly spaced rows of one tensor.
-  template <class Element>
-  struct Strided {
-    Element* first;
-    int64_t step;
-    Element* operator[](int64_t row) const { return first + row * step; }
-  };
-
-  template <class Element>
-  static Strided<Element> along(const RowRange& range, Element* data, int64_t batch, int64_t seq,
-                                int64_t head) {
-    return {data + range.b * batch + range.s * seq + range.h * head,
-            range.along_heads ? head : seq};
+  Grouped<const T> inputs(const RowRange& range) const {
+    return {range, static_cast<const T*>(x.in), x.in_batch, x.in_seq, x.in_head, x.group};
+  }
+  Grouped<T> outputs(const RowRange& range) const {
+    const int64_t group = x.grad ? x.group : 0;
+    return {range, static_cast<T*>(x.out), x.out_batch, x.out_seq, x.out_head, group};
+  }
+  // Each row's weights or biases, or the partial sums of their gradient.
+  static Strided<float> by_head(const RowRange& range, const NormParameter& of, float* data,
+                                int64_t step) {
+    return along(range, data, 0, 0, of.rows > 1 ? step : 0);
   }
 
-  Strided<const T> inputs(const RowRange& range) const {
-    return along(range, static_cast<const T*>(x.in), x.in_batch, x.in_seq, x.in_head);
+  // From an element to one that will soon be read, given the tensor's strides.
+  uint64_t bytes_ahead(const RowRange& range, int64_t seq, int64_t head) const {
+    const int64_t row_bytes = width * sizeof(T);
+    if (!range.along_heads) return divide_up(kBytesAhead, row_bytes) * seq * sizeof(T);
+    // In a slice, what follows a token's heads is not the next token.
+    if (x.length > 1 && seq != x.heads * head) {
+      return divide_up(kBytesAhead, x.heads * row_bytes) * seq * sizeof(T);
+    }
+    return divide_up(kBytesAhead, row_bytes) * head * sizeof(T);
   }
-  Strided<T> outputs(const RowRange& range) const {
-    return along(range, static_cast<T*>(x.out), x.out_batch, x.out_seq, x.out_head);
-  }
-  // Each row's weights, or the partial sums of their gradient.
-  Strided<float> by_head(const RowRange& range, float* data, int64_t step) const {
-    return along(range, data, 0, 0, x.weight_rows > 1 ? step : 0);
-  }
-
-  uint64_t bytes_ahead(int64_t step) const {
-    return divide_up(kBytesAhead, width * sizeof(T)) * step * sizeof(T);
+  uint64_t inputs_ahead(const RowRange& range) const {
+    return bytes_ahead(range, x.in_seq, x.in_head);
   }
 
   // Reduces each row's vector of partial sums to the mean that the row's norm uses.
-  void find_means(const float* vectors, int64_t count, float* means) const {
+  void find_means(const float* vectors, int64_t count, float* found) const {
     for (int64_t i = 0; i < count; i += kLanes) {
-      store(means + i, totals(vectors + i * kLanes) * (1.0f / width));
+      store(found + i, totals(vectors + i * kLanes) * (1.0f / width));
     }
     if (!a.across_heads) return;
     float total = 0;
-    for (int64_t i = 0; i < count; ++i) total += means[i];
-    for (int64_t i = 0; i < count; i += kLanes) store(means + i, splat(total / count));
+    for (int64_t i = 0; i < count; ++i) total += found[i];
+    for (int64_t i = 0; i < count; i += kLanes) store(found + i, splat(total / count));
   }
 
   void find_inv_rms(int64_t count) {
@@ -222,26 +203,87 @@ class NormWorker {
     }
   }
 
-  void norm_and_rotate(const RowRange& range, const float* position_row) {
+  // Reads the rows into `data`, less their first element, and finds the means of what is left. That
+  // difference is exact where the mean is large, so the mean's own rounding then does no harm.
+  void find_row_means(const RowRange& range, float* data) {
     const auto in = inputs(range);
-    const auto weight = by_head(range, weights, pitch);
-    const uint64_t ahead = bytes_ahead(in.step);
-    const Strided<float> to{rows, pitch}, sums{squares, kLanes};
+    const uint64_t ahead = inputs_ahead(range);
+    const Strided<float> to{data, pitch}, row_sums{sums, kLanes};
     for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
+      const T* const from = in[row];
+      const Floats first = splat(load(a.across_heads ? in.first : from, 1)[0]);
+      Floats sum{};
+      for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
+        const Floats value = first_lanes(load_ahead(from + i, n, ahead) - first, n);
+        sum += value;
+        store(to[row] + i, value);
+      });
+      store(row_sums[row], sum);
+    }
+    find_means(sums, range.count, means);
+  }
+
+  // A function that reads a row from memory or, with kCenter, from where find_row_means left it.
+  template <bool kCenter, class Element>
+  auto reader(const Element* from, int64_t row, uint64_t ahead) const {
+    const Floats mean = splat(kCenter ? means[row] : 0.0f);
+    return [=](int64_t i, int n) PE_LAMBDA {
+      if constexpr (kCenter) return first_lanes(load(from + i) - mean, n);
+      return load_ahead(from + i, n, ahead);
+    };
+  }
+
+  // Leaves the rows times their weights in `rows`, and finds each one's inv_rms.
+  template <bool kCenter, class Inputs>
+  void weigh(const RowRange& range, Inputs in) {
+    const auto weight = by_head(range, x.weight, weights, pitch);
+    const uint64_t ahead = inputs_ahead(range);
+    const Strided<float> to{rows, pitch}, square_sums{squares, kLanes};
+    for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
+      const auto read = reader<kCenter>(in[row], row, ahead);
       Floats square{};
       for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
-        const Floats value = load_ahead(in[row] + i, n, ahead);
+        const Floats value = read(i, n);
         square = fma(value, value, square);
         store(to[row] + i, value * load(weight[row] + i));
       });
-      store(sums[row], square);
+      store(square_sums[row], square);
     }
     find_inv_rms(range.count);
+  }
+
+  // Applies inv_rms on the way, and leaves ones in its place.
+  void add_biases(const RowRange& range) {
+    const auto bias = by_head(range, x.bias, biases, pitch);
+    const Strided<float> to{rows, pitch};
+    for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
+      const Floats factor = splat(std::exchange(inv_rms[row], 1.0f));
+      for (int64_t i = 0; i < size; i += kLanes) {
+        store(to[row] + i, fma(load(to[row] + i), factor, load(bias[row] + i)));
+      }
+    }
+  }
+
+  void norm_and_rotate(const RowRange& range, const float* position_row) {
+    if (a.center) {
+      find_row_means(range, rows);
+      weigh<true>(range, Strided<float>{rows, pitch});
+    } else {
+      weigh<false>(range, inputs(range));
+    }
+    if (x.bias.data) add_biases(range);
     const auto out = outputs(range);
     Rows<float, T, true> normed{rows, out.first, position_row, range.count, pitch, out.step};
     normed.position_row_step = tile.step(range);
     normed.factors = inv_rms;
     streamer.can_stream(normed) ? streamer.rotate(normed) : rotate_rows(a.g, normed);
+  }
+
+  void rotate(const RowRange& range, const float* position_row) const {
+    const auto in = inputs(range);
+    const auto out = outputs(range);
+    rotate_rows(a.g, Rows<T>{in.first, out.first, position_row, range.count, in.step, out.step,
+                             tile.step(range), inputs_ahead(range)});
   }
 
   // The incoming gradient's rows, on their way to `out`.
@@ -250,63 +292,99 @@ class NormWorker {
     const T* const data = static_cast<const T*>(x.grad);
     const auto grad = along(range, data, x.grad_batch, x.grad_seq, x.grad_head);
     return {grad.first, out.first, position_row,     range.count,
-            grad.step,  out.step,  tile.step(range), bytes_ahead(grad.step)};
+            grad.step,  out.step,  tile.step(range), bytes_ahead(range, x.grad_seq, x.grad_head)};
   }
 
   void rotation_backward(const RowRange& range, const float* position_row,
                          const FrequencyGradient& of_frequencies) const {
-    const auto grads = gradients(range, position_row, x.out ? outputs(range) : Strided<T>{});
+    const auto grads = gradients<T>(range, position_row, x.out ? outputs(range) : Grouped<T>{});
     if (!a.freq_grad) return rotate_rows(a.g, grads);
     const auto in = inputs(range);
-    of_frequencies.rotate_and_add(range, in.first, in.step, bytes_ahead(in.step), grads);
+    of_frequencies.rotate_and_add(range, in.first, in.step, inputs_ahead(range), grads);
   }
 
-  void add_frequency_gradient(const RowRange& range, const FrequencyGradient& gradient) const {
-    const auto in = inputs(range);
-    const auto weight = by_head(range, weights, pitch);
-    gradient.add(range, in.first, in.step, {rows, weight.first, inv_rms, pitch, weight.step});
+  // `rows` holds the inversely rotated gradient.
+  template <bool kCenter, class Inputs>
+  void norm_backward(const RowRange& range, Inputs in, const Partials& partials) {
+    find_slopes<kCenter>(range, in);
+    if (a.freq_grad) {
+      const auto bias = x.bias.data ? by_head(range, x.bias, biases, pitch) : Strided<float>{};
+      const auto weight = by_head(range, x.weight, weights, pitch);
+      partials.of_frequencies.add(range, in, {{rows, pitch}, weight, bias, inv_rms});
+    }
+    if (partials.of_bias) add_bias_gradient(range, partials.of_bias);
+    float* const of_weight = partials.of_weight;
+    if (of_weight && x.out) write_gradients<kCenter, true, true>(range, in, of_weight);
+    if (of_weight && !x.out) write_gradients<kCenter, false, true>(range, in, of_weight);
+    if (!of_weight && x.out) write_gradients<kCenter, true, false>(range, in, of_weight);
   }
 
-  // Leaves the inversely rotated gradient in `rows`, and computes each row's inv_rms and slope.
-  void inverse_rotate(const RowRange& range, const float* position_row) {
-    rotate_rows(a.g, gradients(range, position_row, Strided<float>{rows, pitch}));
-
-    const auto in = inputs(range);
-    const auto weight = by_head(range, weights, pitch);
-    const uint64_t ahead = bytes_ahead(in.step);
-    const Strided<float> from{rows, pitch}, square_sums{squares, kLanes}, dot_sums{dots, kLanes};
+  // Finds each row's inv_rms and slope. With kCenter, it leaves the rows centred, and in `means`
+  // the mean of each one's weighted gradient.
+  template <bool kCenter, class Inputs>
+  void find_slopes(const RowRange& range, Inputs in) {
+    const auto weight = by_head(range, x.weight, weights, pitch);
+    const uint64_t ahead = inputs_ahead(range);
+    const Strided<float> from{rows, pitch}, square_sums{squares, kLanes}, dot_sums{dots, kLanes},
+        row_sums{sums, kLanes};
     for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
-      Floats square{}, dot{};
+      const auto own = in[row];
+      const auto read = reader<kCenter>(own, row, ahead);
+      Floats square{}, dot{}, sum{};
       for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
-        const Floats value = load_ahead(in[row] + i, n, ahead);
+        const Floats value = read(i, n);
+        const Floats weighted = load(from[row] + i, n) * load(weight[row] + i, n);
         square = fma(value, value, square);
-        dot = fma(load(from[row] + i, n) * load(weight[row] + i, n), value, dot);
+        dot = fma(weighted, value, dot);
+        if constexpr (kCenter) {
+          sum += weighted;
+          store(own + i, value);
+        }
       });
       store(square_sums[row], square);
       store(dot_sums[row], dot);
+      if constexpr (kCenter) store(row_sums[row], sum);
     }
     find_inv_rms(range.count);
     find_means(dots, range.count, slopes);
+    if constexpr (kCenter) find_means(sums, range.count, means);
     for (int64_t i = 0; i < range.count; i += kLanes) {
       store(slopes + i, -(load(slopes + i) * load(inv_rms + i) * load(inv_rms + i)));
     }
   }
 
-  template <bool kOfInput, bool kOfWeight>
-  void write_gradients(const RowRange& range, float* weight_sums) {
-    const auto in = inputs(range);
-    const auto weight = by_head(range, weights, pitch);
-    const auto out = kOfInput ? outputs(range) : Strided<T>{};
-    const auto sums = kOfWeight ? by_head(range, weight_sums, width) : Strided<float>{};
+  void add_bias_gradient(const RowRange& range, float* partials) const {
+    const auto to = by_head(range, x.bias, partials, width);
+    const Strided<float> from{rows, pitch};
+    const int64_t count = range.count, together = to.step ? 1 : count;
+    for (int64_t first = 0; first < count; first += together) {
+      for_each_vector(width, [&](int64_t i, int n) PE_LAMBDA {
+        Floats total = load(to[first] + i, n);
+        for (int64_t row = first; row < first + together; ++row) total += load(from[row] + i, n);
+        store(to[first] + i, total, n);
+      });
+    }
+  }
+
+  template <bool kCenter, bool kOfInput, bool kOfWeight, class Inputs>
+  void write_gradients(const RowRange& range, Inputs in, float* partials) {
+    const auto weight = by_head(range, x.weight, weights, pitch);
+    const auto out = kOfInput ? outputs(range) : Grouped<T>{};
+    const auto weight_sums =
+        kOfWeight ? by_head(range, x.weight, partials, width) : Strided<float>{};
     const Strided<float> from{rows, pitch};
     for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
       const Floats row_inv_rms = splat(inv_rms[row]), slope = splat(slopes[row]);
+      const Floats intercept = splat(kCenter ? -means[row] : 0.0f);
+      const auto own = in[row];
       const auto gradient = [=](int64_t i, int n) PE_LAMBDA {
-        const Floats value = load(in[row] + i, n), grad = load(from[row] + i, n);
+        const Floats value = load(own + i, n), grad = load(from[row] + i, n);
         if constexpr (kOfWeight) {
-          store(sums[row] + i, fma(grad, value * row_inv_rms, load(sums[row] + i, n)), n);
+          float* const sum = weight_sums[row] + i;
+          store(sum, fma(grad, value * row_inv_rms, load(sum, n)), n);
         }
-        return fma(value, slope, grad * load(weight[row] + i)) * row_inv_rms;
+        const Floats w = load(weight[row] + i);
+        return fma(value, slope, kCenter ? fma(grad, w, intercept) : grad * w) * row_inv_rms;
       };
       if constexpr (kOfInput) {
         store_each(out[row], size, gradient);
@@ -321,52 +399,42 @@ class NormWorker {
   const Tasks tasks;
   Tile tile;
   const int64_t width, pitch, capacity;
-  float* const weights;         // with the offset added
-  float* const rows;            // between the two passes
-  float *const squares, *dots;  // a vector of partial sums for each row
-  float* const inv_rms;         // for each row, the inverse of its root mean square
-  float* const slopes;          // for each row, the coefficient of its input in its gradient
+  float* const weights;  // with the offset added
+  float* const biases;
+  float* const rows;                   // between the passes
+  float* const centered;               // the inputs, in the backward of LayerNorm
+  float *const squares, *dots, *sums;  // a vector of partial sums for each row
+  float* const inv_rms;                // for each row, the inverse of its root mean square
+  float* const slopes;                 // for each row, the coefficient of its input in its gradient
+  float* const means;
   const Streamer<T> streamer;
 };
 
-Status norm_rotate(const Norm& a, int part, int parts) {
-  return with_type(a.g.type, [&](auto element) {
-    using Worker = NormWorker<decltype(element)>;
-    for (const NormTensor& x : a.tensors) {
-      if (x.batch == 0) continue;
-      float* const memory = scratch(Worker::scratch_size(a, x));
-      if (!memory) return kNoMemory;
-      Worker worker(a, x, memory);
-      if (x.grad) {
-        worker.backward(part, parts);
-      } else {
-        worker.forward(part, parts);
-      }
-    }
-    return kOk;
-  });
+template <class T>
+Status norm_rotate_share(const Norm& a, int part, int parts) {
+  for (const NormTensor& x : a.tensors) {
+    if (x.batch == 0) continue;
+    float* const memory = scratch(NormWorker<T>::scratch_size(a, x));
+    if (!memory) return kNoMemory;
+    NormWorker<T> worker(a, x, memory);
+    x.grad ? worker.backward(part, parts) : worker.forward(part, parts);
+  }
+  for (const HeadCopy& x : a.copies) copy_heads(x, a.g.width, sizeof(T), part, parts);
+  return kOk;
 }
 
-// Adds up the chunks' sums. Threads share out the channels.
-void sum_partials(const Norm& a, int part, int parts) {
-  if (a.freq_grad) {
-    const int64_t chunks[] = {Tasks(a, a.tensors[0]).chunks,
-                              a.tensors[1].batch ? Tasks(a, a.tensors[1]).chunks : 0};
-    FrequencyGradient::sum(a, chunks, part, parts);
+// A thread goes through a fused projection in short turns, so that q, k and v find its pages and
+// cache lines where the one before has left them.
+Status norm_rotate(const Norm& a, int part, int parts) {
+  const int64_t bytes = all_rows(a) * a.g.width * element_size(a.g.type);
+  const int turns = a.is_fused ? max(1, min(bytes / kBytesInTurn, kMaxChunks) / parts) : 1;
+  for (int turn = 0; turn < turns; ++turn) {
+    const Status status = with_type(a.g.type, [&](auto element) {
+      return norm_rotate_share<decltype(element)>(a, part * turns + turn, parts * turns);
+    });
+    if (status) return status;
   }
-  for (const NormTensor& x : a.tensors) {
-    if (!x.weight_out) continue;
-    const int64_t size = x.weight_rows * a.g.width, chunks = Tasks(a, x).chunks;
-    const int64_t vectors = divide_up(size, kLanes);
-    for (int64_t v = vectors * part / parts; v < vectors * (part + 1) / parts; ++v) {
-      const int n = min(kLanes, size - v * kLanes);
-      Floats total{};
-      for (int64_t c = 0; c < chunks; ++c) total += load(x.partials + c * size + v * kLanes, n);
-      with_type(x.weight_type, [&](auto element) {
-        store(static_cast<decltype(element)*>(x.weight_out) + v * kLanes, canonical_nan(total), n);
-      });
-    }
-  }
+  return kOk;
 }
 
 }  // namespace

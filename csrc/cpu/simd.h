@@ -32,6 +32,12 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 PE_INLINE Floats splat(float value) { return value - Floats{}; }
 
+// Zeroes the lanes from `count` on.
+PE_INLINE Floats first_lanes(Floats v, int count) {
+  for (int i = count; i < kLanes; ++i) v[i] = 0;
+  return v;
+}
+
 // Reads the first `count` elements, and gives zero for the rest.
 template <class Vector, class Element>
 PE_INLINE Vector read(const Element* from, int count = sizeof(Vector) / sizeof(Element)) {

@@ -12,6 +12,7 @@
 #include "../positions.h"
 
 #define PE_KERNEL static __global__ __launch_bounds__(128) void
+#define PE_LARGE_KERNEL static __global__ __launch_bounds__(512) void
 #define PE_ARGUMENT const __grid_constant__
 #define PE_METHOD __device__ __forceinline__
 #define PE_UNROLL _Pragma("unroll")

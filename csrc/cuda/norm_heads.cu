@@ -6,13 +6,14 @@
 // Bytes moved per head: a row in and a row out, and in backward one more in. Only in backward is
 // the input read-only: forward may write it.
 
-#include "norm_slices.cuh"
+#include "norm_row.cuh"
 
 namespace pe {
 
-template <class T, SliceLayout kLayout, bool kBackward, bool kTensors>
+template <class T, SliceLayout kLayout, bool kBackward, bool kTensors, bool kGeneral>
 PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
   using Slice = NormSlice<T, kLayout, kTensors>;
+  using Row = NormRow<Slice, kBackward, kGeneral>;
   constexpr int V = Slice::V, N = Slice::N;
   constexpr int kRows = Slice::template kRows<kBackward>;
   constexpr bool kLoadsAllRows = kRows == kMaxRowsPerThread;  // so one iteration suffices
@@ -22,9 +23,14 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
   const int rows_per_thread = block.work_items.rows_per_thread,
             rounds = kBackward ? block.work_items.rounds : 1;
   const float inv_count = block.work_items.inv_count;
-  float weights[N], weight_sums[N] = {};
-  slice.load_weights(a, x, block.block_head, weights);
-  const NormWork<kBackward, kTensors> work(a);
+  const NormWork<kBackward, kTensors, kGeneral> work(a, x);
+  const bool writes = !work.sums_frequencies || blockIdx.y == 0;  // the others are for further axes
+  Parameters<N> own;
+  own.template load<kBackward>(a, x, slice, work, block.block_head);
+  const auto sum = [](float value) {
+    sum_in_warp<1>(&value, 1, blockDim.x);
+    return value;
+  };
   const int64_t head = kTensors ? angle_head(block.work_items, block.block_head) : 0;
   if (work.sums_frequencies) shared<FrequencySums<V>>().clear(a.g);
 
@@ -35,7 +41,7 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     const uint64_t b = block.locate(live ? work_item : 0, &s, &group);
     const int64_t h = block.block_head + group * rows_per_thread;
     const int count = !live ? 0 : x.heads - h < rows_per_thread ? x.heads - h : rows_per_thread;
-    const NormRows<T> rows(x, b, s, h);
+    const NormRows<T> rows(block, b, s, h);
     float cos[Slice::kAngles] = {}, sin[Slice::kAngles] = {}, angle_grads[V] = {};
     if (!kLoadsAllRows && live && slice.is_rotated) {
       slice.compute_cos_sin(a.g, a.io, b, s, cos, sin, head);
@@ -44,8 +50,8 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
     PE_ROLLED for (int done = 0; done < (kLoadsAllRows ? 1 : rows_per_thread); done += kRows) {
       Fragment<T, V> fragments[kRows], grad_fragments[kRows];
       PE_UNROLL for (int r = 0; r < kRows; ++r) {
-        fragments[r] =
-            slice.template load<kBackward>(rows.in + (done + r) * x.in_head, done + r < count);
+        fragments[r] = slice.template load<kBackward>(rows.in + (done + r) * x.in_head,
+                                                      done + r < count && work.reads_input());
         if constexpr (kBackward) {
           grad_fragments[r] = slice.load(rows.grad + (done + r) * x.grad_head, done + r < count);
         }
@@ -56,39 +62,22 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
       }
 
       PE_UNROLL for (int r = 0; r < kRows && done + r < rows_per_thread; ++r) {
-        float values[N], grads[N], weighted[N], sums[2];
-        fragments[r].unpack(values);
-        sums[0] = dot<N>(values, values, 0.0f);
+        Row row{slice, done + r < count};
+        fragments[r].unpack(row.values);
+        if (work.centers) {
+          row.center(first_element(rows.in + (done + r) * x.in_head, row.is_there), inv_count, sum);
+        }
         if constexpr (kBackward) {
-          grad_fragments[r].unpack(grads);
-          slice.rotate(grads, cos, sin);
-          PE_UNROLL for (int j = 0; j < N; ++j) weighted[j] = grads[j] * weights[j];
-          sums[1] = dot<N>(weighted, values, 0.0f);
+          grad_fragments[r].unpack(row.grads);
+          slice.rotate(row.grads, cos, sin);
         }
-        if (work.has_norm) sum_in_warp<1 + kBackward>(sums, 1, blockDim.x);
-        const float inv_rms = work.has_norm ? inverse_rms(a, sums[0], inv_count) : 1.0f;
-        if constexpr (kBackward) {
-          const float slope = -(sums[1] * inv_count * inv_rms * inv_rms);
-          if (x.partials) {
-            PE_UNROLL for (int j = 0; j < N; ++j) {
-              weight_sums[j] = fmaf(grads[j], values[j] * inv_rms, weight_sums[j]);
-            }
-          }
-          if (work.sums_frequencies && done + r < count) {
-            float normed[N];
-            PE_UNROLL for (int j = 0; j < N; ++j) normed[j] = values[j] * inv_rms * weights[j];
-            slice.add_angle_gradients(normed, grads, angle_grads);
-          }
-          PE_UNROLL for (int j = 0; j < N; ++j) {
-            values[j] = work.has_norm ? fmaf(values[j], slope, weighted[j]) * inv_rms : grads[j];
-          }
-        } else {
-          PE_UNROLL for (int j = 0; j < N; ++j) values[j] = values[j] * inv_rms * weights[j];
-          slice.rotate(values, cos, sin);
-        }
-        if (done + r < count && rows.out && work.writes) {
-          slice.store(rows.out + (done + r) * x.out_head, values);
-        }
+        float sums[Row::kSums] = {};
+        row.add_sums(own, sums);
+        if (work.has_norm) sum_in_warp<Row::kSums>(sums, 1, blockDim.x);
+        row.finish(a, work, sums, inv_count, &own, angle_grads);
+        if (!kBackward) slice.rotate(row.values, cos, sin);
+        if (row.is_there && rows.out && writes)
+          slice.store(rows.out + (done + r) * x.out_head, row.values);
       }
     }
     if (work.sums_frequencies && live) {
@@ -104,19 +93,20 @@ PE_KERNEL norm_heads(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
       FrequencySums<V>::store(a.g, slice, x.freq_partials, block.index, axis, sums, false);
     }
   }
-  if (kBackward && x.partials && work.writes) {
-    sum_in_block<N>(weight_sums, blockDim.x);
-    if (threadIdx.y == 0 && slice.active) {
-      slice.store(x.partials + block.index * a.g.width, weight_sums);
-    }
-  }
+  const auto store_sums = [&](float* partials, float* sums) {
+    sum_in_block<N>(sums, blockDim.x);
+    if (threadIdx.y == 0 && slice.active) slice.store(partials + block.index * a.g.width, sums);
+  };
+  if (kBackward && writes && x.weight.partials) store_sums(x.weight.partials, own.weight_sums);
+  if (kBackward && kGeneral && writes && x.bias.partials)
+    store_sums(x.bias.partials, own.bias_sums);
 }
 
 template <bool kBackward>
 struct Heads {
-  template <class T, SliceLayout kLayout, bool kTensors>
+  template <class T, SliceLayout kLayout, bool kTensors, bool kGeneral>
   static auto of() {
-    return norm_heads<T, kLayout, kBackward, kTensors>;
+    return norm_heads<T, kLayout, kBackward, kTensors, kGeneral>;
   }
 };
 

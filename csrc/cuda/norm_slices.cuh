@@ -21,21 +21,20 @@ struct NormSlice : RowSlice<T, kLayout, kTensors> {
   PE_METHOD NormSlice(const Norm& a, const NormTiling& tiling, int slice)
       : RowSlice<T, kLayout, kTensors>(a.g, slice, tiling.grid.num_slices) {}
 
-  // Loads the weights with weight_offset added, or ones if there is no weight.
-  PE_METHOD void load_weights(const Norm& a, const NormTensor& x, int64_t head,
-                              float* weights) const {
-    const int64_t at = head * x.weight_stride;
-    const int type = x.weight_type;
+  // A head's weights or biases plus `offset`, or `absent` if there are none.
+  PE_METHOD void load_parameter(const NormParameter& given, int64_t head, float offset,
+                                float absent, float* values) const {
+    const int64_t at = head * given.stride;
+    const int type = given.type;
     if (type == kFloat32) {
-      this->load(static_cast<const float*>(x.weight) + at).unpack(weights);
+      this->load(static_cast<const float*>(given.data) + at).unpack(values);
     } else if (type != kAbsent) {
-      const Fragment<Float16, V> fragment = this->load(static_cast<const Float16*>(x.weight) + at);
-      if (type == kFloat16) fragment.unpack(weights);
-      if (type == kBfloat16) reinterpreted(fragment).unpack(weights);
+      const Fragment<Float16, V> fragment =
+          this->load(static_cast<const Float16*>(given.data) + at);
+      if (type == kFloat16) fragment.unpack(values);
+      if (type == kBfloat16) reinterpreted(fragment).unpack(values);
     }
-    PE_UNROLL for (int j = 0; j < N; ++j) {
-      weights[j] = type == kAbsent ? 1.0f : weights[j] + a.weight_offset;
-    }
+    PE_UNROLL for (int j = 0; j < N; ++j) values[j] = type == kAbsent ? absent : values[j] + offset;
   }
 
  private:
@@ -78,17 +77,21 @@ struct NormBlock {
   }
 };
 
-// What a kernel does beside its input's gradient, or in its place. Only learned frequencies vary
-// it.
-template <bool kBackward, bool kTensors>
+// What a call does. The usual ones get kernels that are compiled for less: only with kGeneral is
+// there LayerNorm or a bias, and only with that or for trained frequencies may there be no norm.
+template <bool kBackward, bool kTensors, bool kGeneral>
 struct NormWork {
-  bool has_norm, sums_frequencies;
-  bool writes;  // false in a block that is there for further axes of the frequencies
+  bool has_norm, centers, has_bias, sums_frequencies;
 
-  PE_METHOD NormWork(const Norm& a)
-      : has_norm(!(kBackward && kTensors) || a.has_norm),
-        sums_frequencies(kBackward && kTensors && a.freq_grad),
-        writes(!(kBackward && kTensors) || blockIdx.y == 0) {}
+  PE_METHOD NormWork(const Norm& a, const NormTensor& x)
+      : has_norm(!(kGeneral || (kBackward && kTensors)) || a.has_norm),
+        centers(kGeneral && a.center),
+        has_bias(kGeneral && x.bias.type != kAbsent),
+        sums_frequencies(kBackward && kTensors && a.freq_grad) {}
+
+  PE_METHOD bool reads_input() const {
+    return !(kBackward && kGeneral) || has_norm || sums_frequencies;
+  }
 };
 
 // The rows at (b, s, h) of the input, gradient and output of q or k. A pointer whose tensor is
@@ -98,35 +101,38 @@ struct NormRows {
   const T *in, *grad;
   T* out;
 
-  PE_METHOD NormRows(const NormTensor& x, int64_t b, int64_t s, int64_t h)
-      : in(static_cast<const T*>(x.in) + b * x.in_batch + s * x.in_seq + h * x.in_head),
-        grad(static_cast<const T*>(x.grad ? x.grad : x.in) + b * x.grad_batch + s * x.grad_seq +
-             h * x.grad_head),
-        out(x.out ? static_cast<T*>(x.out) + b * x.out_batch + s * x.out_seq + h * x.out_head
-                  : nullptr) {}
+  PE_METHOD NormRows(const NormBlock& block, int64_t b, int64_t s, int64_t h) {
+    const NormTensor& x = block.x;
+    uint64_t groups_before = x.group ? h : 0;
+    if (x.group) divide(groups_before, block.work_items.stored_group);
+    const int64_t stored = h + groups_before * kHeadsAfterGroup;
+    in = x.in ? static_cast<const T*>(x.in) + b * x.in_batch + s * x.in_seq + stored * x.in_head
+              : static_cast<const T*>(x.grad);
+    grad = x.grad
+               ? static_cast<const T*>(x.grad) + b * x.grad_batch + s * x.grad_seq + h * x.grad_head
+               : in;
+    out = x.out ? static_cast<T*>(x.out) + b * x.out_batch + s * x.out_seq +
+                      (x.grad ? stored : h) * x.out_head
+                : nullptr;
+  }
 };
 
-template <int N>
-PE_INLINE float dot(const float* a, const float* b, float sum) {
-  PE_UNROLL for (int j = 0; j < N; ++j) sum = fmaf(a[j], b[j], sum);
-  return sum;
-}
-
-// `squares` is a sum of squares, and `inv_count` is 1 / the number of values in it.
-PE_INLINE float inverse_rms(const Norm& a, float squares, float inv_count) {
-  const float square = fmaf(squares, inv_count, a.eps);
-  return square < kSmallestSquare ? 0.0f : inverse_root(square);
+template <class Choice, class T, bool kTensors, bool kGeneral>
+auto choose_packets(const NormTiling& tiling) {
+  if (tiling.pairing == kInterleaved) {
+    return Choice::template of<T, kInterleavedPackets, kTensors, kGeneral>();
+  }
+  return Choice::template of<T, kHalfPackets, kTensors, kGeneral>();
 }
 
 template <class Choice, class T, bool kTensors>
 auto choose_layout(const NormTiling& tiling) {
-  if (!tiling.vectorized) return Choice::template of<T, kElementwise, kTensors>();
-  if (tiling.pairing == kInterleaved)
-    return Choice::template of<T, kInterleavedPackets, kTensors>();
-  return Choice::template of<T, kHalfPackets, kTensors>();
+  if (!tiling.vectorized) return Choice::template of<T, kElementwise, kTensors, true>();
+  if (tiling.general) return choose_packets<Choice, T, kTensors, true>(tiling);
+  return choose_packets<Choice, T, kTensors, false>(tiling);
 }
 
-// Launches the kernel that Choice::of<T, kLayout, kTensors>() gives.
+// Launches the kernel that Choice::of<T, kLayout, kTensors, kGeneral>() gives.
 template <class Choice>
 int launch_norm(const Norm& a, const NormTiling& tiling, void* stream) {
   return with_type(a.g.type, [&](auto element) {
@@ -139,6 +145,8 @@ int launch_norm(const Norm& a, const NormTiling& tiling, void* stream) {
 
 int launch_norm_heads(const Norm&, const NormTiling&, void* stream);
 int launch_norm_tokens(const Norm&, const NormTiling&, void* stream);
+int launch_norm_sweeps(const Norm&, const NormTiling&, void* stream);
 int launch_sum_partials(const Norm&, const NormTiling&, void* stream);
+int launch_copy_heads(const HeadCopy&, const Geometry&, void* stream);
 
 }  // namespace pe

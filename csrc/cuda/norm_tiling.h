@@ -9,24 +9,26 @@
 
 namespace pe {
 
-constexpr int kMaxTokens = 8,
-              kMaxTokensWithTensors = 4;  // that a block of norm_tokens takes at once
-constexpr int kAxesPerBlock = 4;          // whose frequencies' gradient a block sums
+constexpr int kLargeBlock = 512;  // the most threads of norm_tokens, as in PE_LARGE_KERNEL
+constexpr int kAxesPerBlock = 4;  // whose frequencies' gradient a block of norm_heads sums
+
+enum NormKernel { kNormHeads, kNormTokens, kNormSweeps };
 
 // The blocks of q or of k are numbered through (chunk, block_head). A block loops `rounds` times to
 // cover the work items of its chunk.
 struct NormWorkItems : WorkItems {
-  Divisor blocks_per_chunk;  // 1, unless each block keeps to one head
-  int64_t rounds;
-  int64_t rows_per_thread;         // heads in norm_heads, or tokens in norm_tokens
-  int64_t chunks, rows_per_chunk;  // of partial sums
-  float inv_count;                 // 1 / the number of channels in a mean
+  Divisor blocks_per_chunk;  // 1, unless each block keeps to some of the heads
+  Divisor stored_group;      // NormTensor's group, if it has one
+  int64_t rounds, chunks;
+  int64_t rows_per_thread;  // heads in norm_heads, or tokens in norm_tokens
+  float inv_count;          // 1 / the number of channels in a mean
 };
 
 struct NormTiling {
   Grid grid;
   int64_t pairing;
-  bool by_tokens;   // a mean is too wide for part of a warp, and takes a block
+  NormKernel kernel;
+  bool general;     // the call needs more than an RMS norm with a weight
   bool vectorized;  // every packet is whole and aligned, and positions are not float64
   NormWorkItems work_items[2];
 };
@@ -36,56 +38,82 @@ static inline bool has_whole_packets(const Norm& a, int64_t packet) {
   for (const NormTensor& x : a.tensors) {
     const int64_t stride_bits = x.in_batch | x.in_seq | x.in_head | x.out_batch | x.out_seq |
                                 x.out_head | x.grad_batch | x.grad_seq | x.grad_head |
-                                x.weight_stride;
+                                x.weight.stride | x.bias.stride;
     vectorized = vectorized && is_aligned(x.in) && is_aligned(x.out) && is_aligned(x.grad) &&
-                 is_aligned(x.weight) && stride_bits % packet == 0;
+                 is_aligned(x.weight.data) && is_aligned(x.bias.data) && stride_bits % packet == 0;
   }
   return vectorized;
 }
 
+// Chooses the kernel, and the shape of its blocks.
+static inline void shape_blocks(const Norm& a, NormTiling* tiling) {
+  Grid& grid = tiling->grid;
+  while (grid.threads_x < grid.num_slices) grid.threads_x *= 2;
+  const int64_t heads_in_warp = max(1, kWarp / grid.threads_x);
+  const int64_t heads = max(a.tensors[0].heads, a.tensors[1].heads);
+  const int64_t padded_heads = divide_up(heads, heads_in_warp) * heads_in_warp;
+  const bool has_parameters_by_head =
+      max(a.tensors[0].rows_per_chunk, a.tensors[1].rows_per_chunk) > 1 && a.g.angles.heads == 1;
+  if (a.across_heads || grid.threads_x > kWarp) {
+    grid.threads_y = a.across_heads ? padded_heads : 1;
+    const bool angles_fit = grid.threads_x <= kThreads || a.g.angles.source != kFromSpec;
+    tiling->kernel =
+        angles_fit && grid.threads_x * grid.threads_y <= kLargeBlock ? kNormTokens : kNormSweeps;
+  } else if (has_parameters_by_head && !a.freq_grad) {
+    grid.threads_y = min(kThreads / grid.threads_x, padded_heads);
+    tiling->kernel = kNormTokens;
+  } else {
+    grid.threads_y = kThreads / grid.threads_x;
+    if (a.freq_grad) grid.blocks_y = divide_up(a.g.axes, kAxesPerBlock);
+    tiling->kernel = kNormHeads;
+  }
+  if (tiling->kernel != kNormSweeps) return;
+  grid.threads_x = kThreads;
+  grid.threads_y = 1;
+}
+
+// Under across_heads, q and k must have as many heads as each other.
 static inline NormTiling tile(const Norm& a, int64_t busy_threads) {
   NormTiling tiling{};
   const int64_t packet = 16 / element_size(a.g.type);
   tiling.vectorized =
       can_vectorize_segments(a.g, packet, &tiling.pairing) && has_whole_packets(a, packet);
-  Grid& grid = tiling.grid = {0, 1, 1, kThreads, count_slices(a.g, packet)};
-  while (grid.threads_x < min(grid.num_slices, kThreads)) grid.threads_x *= 2;
-  grid.threads_y = kThreads / grid.threads_x;
-  if (a.freq_grad) grid.blocks_y = divide_up(a.g.axes, kAxesPerBlock);
-  tiling.by_tokens = a.across_heads || grid.num_slices > kWarp;
+  tiling.general =
+      a.center || a.tensors[0].bias.data || a.tensors[1].bias.data || (!a.has_norm && !a.freq_grad);
+  Grid& grid = tiling.grid = {0, 1, 1, 1, count_slices(a.g, packet)};
+  shape_blocks(a, &tiling);
 
-  int64_t rows = 0;
-  for (const NormTensor& x : a.tensors) rows += x.batch * x.length * x.heads;
   for (int n = 0; n < 2; ++n) {
     const NormTensor& x = a.tensors[n];
     NormWorkItems& work_items = tiling.work_items[n];
     work_items.first_block = grid.blocks_x;
     if (x.batch == 0) continue;
-    int64_t blocks_per_chunk = a.g.angles.heads > 1 ? x.heads : x.weight_rows;
-    int64_t steps = x.length, groups = 1, work_items_per_round = grid.threads_y;
-    work_items.rows_per_thread = 1;
-    if (tiling.by_tokens) {
-      if (a.across_heads) blocks_per_chunk = 1;
-      groups = a.across_heads ? 1 : x.heads / blocks_per_chunk;
-      const int64_t max_tokens =
-          a.g.angles.source == kFromSpec ? kMaxTokens : kMaxTokensWithTensors;
-      work_items.rows_per_thread = a.g.angles.heads > 1 ? 1 : min(max_tokens, grid.threads_y);
-      steps = divide_up(x.length, work_items.rows_per_thread);
-      work_items_per_round = 1;
-    } else if (blocks_per_chunk == 1) {
-      groups = divide_up(x.heads, choose_rows_per_thread(grid.threads_x * rows, busy_threads));
+    int64_t blocks_per_chunk = x.rows_per_chunk, steps = x.length, work_items_per_round = 1;
+    int64_t groups = x.heads / x.rows_per_chunk;
+    int64_t rows = choose_rows_per_thread(grid.threads_x * all_rows(a), busy_threads);
+    if (tiling.kernel == kNormHeads) {
+      while (x.group % rows != 0) --rows;  // a thread's heads must be evenly spaced
+      groups = divide_up(groups, rows);
       // Even out the groups, because a thread computes all its rows, even those past the last head.
-      work_items.rows_per_thread = divide_up(x.heads, groups);
+      rows = divide_up(x.heads / x.rows_per_chunk, groups);
+      work_items_per_round = grid.threads_y;
+    } else {
+      blocks_per_chunk = a.across_heads ? 1 : divide_up(x.rows_per_chunk, grid.threads_y);
+      // Each token's sines are generated by one row of a block's first threads.
+      if (a.g.angles.source == kFromSpec)
+        rows = min(rows, min(grid.threads_y, kThreads / grid.threads_x));
+      if (tiling.kernel == kNormSweeps) rows = 1;
+      steps = divide_up(x.length, rows);
     }
+    work_items.rows_per_thread = rows;
     order_work_items(&work_items, x.batch, steps, groups, x.out_head < x.out_seq, 64);
     group_heads(&work_items, a.g, x.heads);
+    if (x.group) work_items.stored_group = divisor(x.group, 64);
     work_items.inv_count = 1.0f / (a.g.width * (a.across_heads ? x.heads : 1));
     work_items.blocks_per_chunk = divisor(blocks_per_chunk, 64);
 
-    // A chunk's partial sums take a row of scratch, or one for each head.
-    work_items.rows_per_chunk = a.across_heads ? x.heads : blocks_per_chunk;
     const int64_t rounds = divide_up(work_items.count, work_items_per_round);
-    const int64_t chunks_that_fit = x.partial_rows / work_items.rows_per_chunk;
+    const int64_t chunks_that_fit = x.partial_rows / x.rows_per_chunk;
     work_items.rounds = x.partial_rows ? divide_up(rounds, chunks_that_fit) : 1;
     work_items.chunks = divide_up(rounds, work_items.rounds);
     grid.blocks_x += work_items.chunks * blocks_per_chunk;

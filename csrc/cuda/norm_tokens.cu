@@ -1,11 +1,12 @@
-// norm_rotate and its backward, where a mean takes a whole block: across heads, or over a wide one.
+// norm_rotate and its backward, where a block holds a token's heads: under one mean, or with a
+// weight for each. One head that is too wide for a warp takes a block too.
 //
-// A block takes a few tokens at a time, and makes two passes over them: one to sum, and one to
-// write. The second pass finds them in the cache. threadIdx.x indexes channel slices and
-// threadIdx.y heads, and each token's cosines and sines are generated once, into shared memory,
-// unless they go by head.
+// threadIdx.x indexes channel slices and threadIdx.y heads. A thread keeps to its slice and head,
+// so its weights and their sums stay in registers, and each byte of a token is read once. Forward
+// loads the next token while it sums this one; backward has no registers left for that. The spec's
+// cosines and sines are generated once a token, into shared memory.
 
-#include "norm_slices.cuh"
+#include "norm_row.cuh"
 
 namespace pe {
 
@@ -33,171 +34,104 @@ struct SharedAngles {
   }
 };
 
-template <class T, SliceLayout kLayout, bool kBackward, bool kTensors>
-struct TwoPassNorm {
+template <int N>
+PE_INLINE void sum_over_mean(const Norm& a, float* values) {
+  if (a.across_heads || blockDim.x > kWarp) return sum_all<N>(values);
+  sum_in_warp<N>(values, 1, blockDim.x);
+}
+
+template <class T, SliceLayout kLayout, bool kBackward, bool kTensors, bool kGeneral>
+PE_LARGE_KERNEL norm_tokens(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
   using Slice = NormSlice<T, kLayout, kTensors>;
-  static constexpr int V = Slice::V, N = Slice::N, kAngles = Slice::kAngles;
-  static constexpr int kTokens = kTensors ? kMaxTokensWithTensors : kMaxTokens;
-  static constexpr int kRows =
-      Slice::template kRows<kBackward> < kTokens ? Slice::template kRows<kBackward> : kTokens;
-
-  const Norm& a;
-  const NormTiling& tiling;
-  const NormBlock& block;
-  const NormWork<kBackward, kTensors> work;
-  int64_t b, s, first_head;
-  int tokens;
-  bool is_first_round;
-  // For each token, the sum of squares, which finish_sums replaces with the inverse RMS. In
-  // backward there follows a dot product for each token, which it replaces with the slope: the
-  // coefficient of the input in its gradient.
-  float sums[(1 + kBackward) * kTokens] = {};
-
-  PE_METHOD bool angles_go_by_head() const { return kTensors && a.g.angles.heads > 1; }
-
-  template <bool kWrites>
-  PE_METHOD void pass() {
-    SharedAngles<2 * kAngles>& angles = shared<SharedAngles<2 * kAngles>>();
-    const int num_slices = tiling.grid.num_slices, heads = a.across_heads ? block.x.heads : 1;
-    PE_ROLLED for (int first = 0; first < num_slices; first += blockDim.x) {
-      const Slice slice(a, tiling, first + threadIdx.x);
-      const bool reuse_angles =
-          kBackward && kWrites && work.has_norm && num_slices <= static_cast<int>(blockDim.x);
-      if ((kBackward || kWrites) && !reuse_angles && !angles_go_by_head()) {
-        sync_block();  // the previous angles have been read
-        if (static_cast<int>(threadIdx.y) < tokens && slice.active && slice.is_rotated) {
-          float cos_sin[2 * kAngles];
-          slice.compute_cos_sin(a.g, a.io, b, s + threadIdx.y, cos_sin, cos_sin + kAngles);
-          angles.put(threadIdx.y, cos_sin);
-        }
-        sync_block();
-      }
-      PE_ROLLED for (int h = threadIdx.y; slice.active && h < heads; h += blockDim.y) {
-        visit<kWrites>(slice, angles, first_head + h);
-      }
-    }
-  }
-
-  PE_METHOD void finish_sums() {
-    sum_in_block<(1 + kBackward) * kTokens>(sums, 1);
-    const float inv_count = block.work_items.inv_count;
-    PE_UNROLL for (int t = 0; t < kTokens; ++t) {
-      sums[t] = inverse_rms(a, sums[t], inv_count);
-      if constexpr (kBackward) {
-        sums[kTokens + t] = -(sums[kTokens + t] * inv_count * sums[t] * sums[t]);
-      }
-    }
-  }
-
-  // One slice of one head, for each of the tokens.
-  template <bool kWrites>
-  PE_METHOD void visit(const Slice& slice, const SharedAngles<2 * kAngles>& angles, int64_t h) {
-    const NormTensor& x = block.x;
-    const NormRows<T> rows(x, b, s, h);
-    float weights[N], weight_sums[N] = {};
-    Fragment<T, V> fragments[kRows], grad_fragments[kRows];
-    const bool sums_frequencies = kWrites && work.sums_frequencies && slice.is_rotated;
-    if (sums_frequencies) shared<FrequencySums<V>>().clear(a.g);
-    PE_UNROLL for (int t = 0; t < kTokens && t < tokens; ++t) {
-      PE_UNROLL for (int r = 0; t % kRows == 0 && r < kRows; ++r) {
-        fragments[r] = slice.template load<kBackward>(rows.in + (t + r) * x.in_seq, t + r < tokens);
-        if constexpr (kBackward) {
-          grad_fragments[r] = slice.load(rows.grad + (t + r) * x.grad_seq, t + r < tokens);
-        }
-      }
-      if (t == 0 && (kBackward || kWrites)) slice.load_weights(a, x, h, weights);
-      float values[N], grads[N], cos_sin[2 * kAngles] = {};
-      fragments[t % kRows].unpack(values);
-      if ((kBackward || kWrites) && slice.is_rotated) {
-        if (t == 0 && angles_go_by_head()) {  // then the block takes one token
-          const int64_t head = angle_head(block.work_items, h);
-          slice.compute_cos_sin(a.g, a.io, b, s, cos_sin, cos_sin + kAngles, head);
-        } else {
-          angles.get(t, cos_sin);
-        }
-      }
-      if constexpr (!kWrites) sums[t] = dot<N>(values, values, sums[t]);
-      if constexpr (kBackward) {
-        grad_fragments[t % kRows].unpack(grads);
-        slice.rotate(grads, cos_sin, cos_sin + kAngles);
-        const float inv_rms = work.has_norm ? sums[t] : 1.0f;
-        if (sums_frequencies) {
-          float normed[N], angle_grads[V] = {};
-          PE_UNROLL for (int j = 0; j < N; ++j) normed[j] = values[j] * inv_rms * weights[j];
-          slice.add_angle_gradients(normed, grads, angle_grads);
-          shared<FrequencySums<V>>().template add<Slice::kPositions>(a.g, a.io, b, s + t,
-                                                                     angle_grads);
-        }
-        float& dot_or_slope = sums[kTokens + t];
-        PE_UNROLL for (int j = 0; j < N; ++j) {
-          const float weighted = grads[j] * weights[j];
-          if constexpr (kWrites) {
-            weight_sums[j] = fmaf(grads[j], values[j] * inv_rms, weight_sums[j]);
-            values[j] =
-                work.has_norm ? fmaf(values[j], dot_or_slope, weighted) * inv_rms : grads[j];
-          } else {
-            dot_or_slope = fmaf(weighted, values[j], dot_or_slope);
-          }
-        }
-      } else if constexpr (kWrites) {
-        PE_UNROLL for (int j = 0; j < N; ++j) values[j] = values[j] * sums[t] * weights[j];
-        slice.rotate(values, cos_sin, cos_sin + kAngles);
-      }
-      if (kWrites && rows.out && work.writes) slice.store(rows.out + t * x.out_seq, values);
-    }
-    const int64_t row = a.across_heads ? block.chunk * x.heads + h : block.index;
-    if (kBackward && kWrites && x.partials && work.writes) {
-      add_partials(slice, x.partials + row * a.g.width, weight_sums);
-    }
-    PE_ROLLED for (int axis = 0; sums_frequencies && axis < FrequencySums<V>::count(a.g); ++axis) {
-      float own[V];
-      shared<FrequencySums<V>>().get(axis, own);
-      FrequencySums<V>::store(a.g, slice, x.freq_partials, row, axis, own, !is_first_round);
-    }
-  }
-
-  // No other thread touches these channels of this row.
-  PE_METHOD void add_partials(const Slice& slice, float* row, float* values) const {
-    PE_UNROLL for (int j = 0; j < N && !is_first_round; j += 4) {
-      if constexpr (kLayout == kElementwise) {
-        PE_UNROLL for (int i = j; i < j + 4; ++i) values[i] +=
-            slice.has(i) ? row[slice.channel(i)] : 0;
-      } else {
-        const Quad quad = *reinterpret_cast<const Quad*>(row + slice.channel(j));
-        PE_UNROLL for (int i = 0; i < 4; ++i) values[j + i] += quad.values[i];
-      }
-    }
-    slice.store(row, values);
-  }
-};
-
-template <class T, SliceLayout kLayout, bool kBackward, bool kTensors>
-PE_KERNEL norm_tokens(PE_ARGUMENT Norm a, PE_ARGUMENT NormTiling tiling) {
+  using Row = NormRow<Slice, kBackward, kGeneral>;
+  constexpr int V = Slice::V, kAngles = Slice::kAngles;
   const NormBlock block(a, tiling);
+  const NormTensor& x = block.x;
+  const Slice slice(a, tiling, threadIdx.x);
+  const NormWork<kBackward, kTensors, kGeneral> work(a, x);
+  const int64_t head = block.block_head * blockDim.y + threadIdx.y;
+  const bool live = slice.active && head < x.heads;
   const int rows_per_thread = block.work_items.rows_per_thread,
             rounds = kBackward ? block.work_items.rounds : 1;
+  const float inv_count = block.work_items.inv_count;
+  const int64_t partial_row = block.chunk * x.rows_per_chunk + head;
+  Parameters<Slice::N> own;
+  own.template load<kBackward>(a, x, slice, work, live ? head : 0);
+  const auto sum = [&](float value) {
+    sum_over_mean<1>(a, &value);
+    return value;
+  };
+
   PE_ROLLED for (int round = 0; round < rounds; ++round) {
     const uint64_t work_item = block.chunk * rounds + round;
     if (work_item >= static_cast<uint64_t>(block.work_items.count)) break;
     uint64_t step, group;
     const int64_t b = block.locate(work_item, &step, &group), s = step * rows_per_thread;
-    const int tokens = block.x.length - s < rows_per_thread ? block.x.length - s : rows_per_thread;
-    const int64_t head = block.block_head + group;
-    TwoPassNorm<T, kLayout, kBackward, kTensors> norm{a, tiling, block,  {a},       b,
-                                                      s, head,   tokens, round == 0};
-    if (norm.work.has_norm) {
-      norm.template pass<false>();
-      norm.finish_sums();
+    const int64_t h = live ? head + group : 0;
+    const int tokens = x.length - s < rows_per_thread ? x.length - s : rows_per_thread;
+    NormRows<T> rows(block, b, s, h);
+    const T* first_row = a.across_heads ? NormRows<T>(block, b, s, 0).in : rows.in;
+    Fragment<T, V> fragment, grad_fragment;
+    const auto load = [&](int t) {
+      const bool wanted = live && t < tokens;
+      fragment =
+          slice.template load<kBackward>(rows.in + t * x.in_seq, wanted && work.reads_input());
+      if constexpr (kBackward) grad_fragment = slice.load(rows.grad + t * x.grad_seq, wanted);
+    };
+    if (!kBackward) load(0);
+    if constexpr (!kTensors) {
+      sync_block();  // the previous angles have been read
+      if (static_cast<int>(threadIdx.y) < tokens && slice.active && slice.is_rotated) {
+        float cos_sin[2 * kAngles];
+        slice.compute_cos_sin(a.g, a.io, b, s + threadIdx.y, cos_sin, cos_sin + kAngles);
+        shared<SharedAngles<2 * kAngles>>().put(threadIdx.y, cos_sin);
+      }
+      sync_block();
     }
-    norm.template pass<true>();
+
+    PE_ROLLED for (int t = 0; t < tokens; ++t) {
+      const auto rotate = [&](float* values) {
+        if (!live || !slice.is_rotated) return;
+        float cos_sin[2 * kAngles];
+        if constexpr (kTensors) {
+          slice.compute_cos_sin(a.g, a.io, b, s + t, cos_sin, cos_sin + kAngles,
+                                angle_head(block.work_items, h));
+        } else {
+          shared<SharedAngles<2 * kAngles>>().get(t, cos_sin);
+        }
+        slice.rotate(values, cos_sin, cos_sin + kAngles);
+      };
+      Row row{slice, live};
+      if constexpr (kBackward) {
+        load(t);
+        grad_fragment.unpack(row.grads);
+        rotate(row.grads);
+      }
+      fragment.unpack(row.values);
+      if (!kBackward) load(t + 1);
+      if (work.centers) row.center(first_element(first_row + t * x.in_seq, live), inv_count, sum);
+      float sums[Row::kSums] = {}, angle_grads[V] = {};
+      row.add_sums(own, sums);
+      if (work.has_norm) sum_over_mean<Row::kSums>(a, sums);
+      row.finish(a, work, sums, inv_count, &own, angle_grads);
+      if (!kBackward) rotate(row.values);
+      if (live && rows.out) slice.store(rows.out + t * x.out_seq, row.values);
+      if (live && work.sums_frequencies) {
+        store_frequency_partials(a, x, slice, b, s + t, partial_row, angle_grads, round || t);
+      }
+    }
   }
+  if (!kBackward || !live) return;
+  const int64_t at = partial_row * a.g.width;
+  if (x.weight.partials) slice.store(x.weight.partials + at, own.weight_sums);
+  if (kGeneral && x.bias.partials) slice.store(x.bias.partials + at, own.bias_sums);
 }
 
 template <bool kBackward>
 struct Tokens {
-  template <class T, SliceLayout kLayout, bool kTensors>
+  template <class T, SliceLayout kLayout, bool kTensors, bool kGeneral>
   static auto of() {
-    return norm_tokens<T, kLayout, kBackward, kTensors>;
+    return norm_tokens<T, kLayout, kBackward, kTensors, kGeneral>;
   }
 };
 

@@ -1,6 +1,7 @@
 // Sums across threads, in a fixed order. Every thread of the warp or block must take part.
 #pragma once
 
+#include "norm_tiling.h"
 #include "slices.cuh"
 
 namespace pe {
@@ -15,7 +16,7 @@ PE_INLINE void sum_in_warp(float* values, int low, int high) {
   }
 }
 
-// The same over the whole block, for all bits from `low`, which is at most a warp.
+// The same over a block of kThreads, for all bits from `low`, which is at most a warp.
 template <int N>
 PE_INLINE void sum_in_block(float* values, int low) {
   struct Sums {
@@ -33,6 +34,27 @@ PE_INLINE void sum_in_block(float* values, int low) {
       values[j] += sums.of[j][warp + thread % kWarp];
     }
   }
+}
+
+// The sum over all threads of a block of whole warps, up to kLargeBlock.
+template <int N>
+PE_INLINE void sum_all(float* values) {
+  constexpr int kWarps = kLargeBlock / kWarp;
+  struct Sums {
+    float of[N][kWarps];
+  };
+  Sums& sums = shared<Sums>();
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x,
+            warps = blockDim.x * blockDim.y / kWarp;
+  sum_in_warp<N>(values, 1, kWarp);
+  sync_block();  // the previous call's totals have been read
+  PE_UNROLL for (int j = 0; j < N && thread % kWarp == 0; ++j) sums.of[j][thread / kWarp] =
+      values[j];
+  sync_block();
+  PE_UNROLL for (int j = 0; j < N; ++j) {
+    values[j] = thread % kWarps < warps ? sums.of[j][thread % kWarps] : 0.0f;
+  }
+  sum_in_warp<N>(values, 1, kWarps);
 }
 
 }  // namespace pe

@@ -1,5 +1,5 @@
-// Adds up the partial sums of the gradients of both weights and of the frequencies, in one launch
-// and a fixed order.
+// Adds up the partial sums of the gradients of the weights, the biases and the frequencies, in
+// one launch and a fixed order.
 //
 // threadIdx.x indexes a gradient's entries. Each entry's partial sums are divided along
 // threadIdx.y.
@@ -11,7 +11,7 @@ namespace pe {
 constexpr int kEntries = 8;  // in a block: a sector of memory
 constexpr int kLoads = 16;   // that a thread has in flight
 
-struct WeightSums {
+struct ParameterSums {
   const float* partials;
   void* out;
   int64_t type, entries, rows, first_block;
@@ -24,7 +24,7 @@ struct FrequencyPartials {
 };
 
 struct AllSums {
-  WeightSums weights[2];
+  ParameterSums parameters[4];
   FrequencyPartials frequencies[2];
   float* freq_grad;
   int64_t axes, heads, pairs, adds, first_frequency_block;
@@ -42,7 +42,7 @@ PE_INLINE void add_rows(const float* first_row, int64_t rows, int64_t stride, fl
   }
 }
 
-PE_INLINE void sum_weight(const WeightSums& x) {
+PE_INLINE void sum_parameter(const ParameterSums& x) {
   const int64_t entry = (blockIdx.x - x.first_block) * kEntries + threadIdx.x;
   float total = 0;
   if (entry < x.entries) add_rows(x.partials + entry, x.rows, x.entries, &total);
@@ -70,7 +70,10 @@ PE_INLINE void sum_frequencies(const AllSums& all) {
 
 PE_KERNEL sum_partials(PE_ARGUMENT AllSums all) {
   if (blockIdx.x >= all.first_frequency_block) return sum_frequencies(all);
-  sum_weight(all.weights[blockIdx.x >= all.weights[1].first_block]);
+  int n = 0;
+  PE_UNROLL for (int next = 1; next < 4; ++next) n +=
+      blockIdx.x >= all.parameters[next].first_block;
+  sum_parameter(all.parameters[n]);
 }
 
 int launch_sum_partials(const Norm& a, const NormTiling& tiling, void* stream) {
@@ -79,13 +82,15 @@ int launch_sum_partials(const Norm& a, const NormTiling& tiling, void* stream) {
   Grid grid{0, 1, kEntries, kThreads / kEntries};
   for (int n = 0; n < 2; ++n) {
     const NormTensor& x = a.tensors[n];
-    const NormWorkItems& work_items = tiling.work_items[n];
-    const int64_t entries = x.weight_out ? x.weight_rows * a.g.width : 0;
-    const int64_t rows = work_items.chunks * work_items.rows_per_chunk / x.weight_rows;
-    all.weights[n] = {x.partials, x.weight_out, x.weight_type, entries, rows, grid.blocks_x};
-    all.frequencies[n] = {x.freq_partials, work_items.chunks,
-                          work_items.rows_per_chunk / all.heads};
-    grid.blocks_x += divide_up(entries, kEntries);
+    const int64_t chunks = tiling.work_items[n].chunks;
+    for (int kind = 0; kind < 2; ++kind) {
+      const NormParameter& of = kind ? x.bias : x.weight;
+      const int64_t entries = of.grad ? of.rows * a.g.width : 0;
+      const int64_t rows = of.grad ? chunks * x.rows_per_chunk / of.rows : 0;
+      all.parameters[2 * n + kind] = {of.partials, of.grad, of.type, entries, rows, grid.blocks_x};
+      grid.blocks_x += divide_up(entries, kEntries);
+    }
+    all.frequencies[n] = {x.freq_partials, chunks, x.rows_per_chunk / all.heads};
   }
   all.first_frequency_block = grid.blocks_x;
   if (a.freq_grad) grid.blocks_x += divide_up(all.axes * all.heads * all.pairs, kEntries);

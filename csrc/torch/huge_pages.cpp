@@ -59,7 +59,7 @@ HugePages::HugePages(const Tensor& fresh) {
   if (!fresh || fresh.numel() < kHugePage / 4 || !fresh.is_cpu()) return;
   char* const data = static_cast<char*>(fresh.mutable_data());
   const int64_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  const int64_t bytes = (fresh.numel() * fresh.itemsize() - skipped) / kHugePage * kHugePage;
+  const int64_t bytes = (fresh.span() * fresh.itemsize() - skipped) / kHugePage * kHugePage;
   if (bytes <= 0) return;
   static const bool must_ask =
       settings().huge_pages && are_given_on_request() && !allocator_asks(fresh);

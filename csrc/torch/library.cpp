@@ -16,11 +16,14 @@ namespace {
 #define PE_ROWS                                                        \
   "Tensor? scales, Tensor? seed, Tensor? token_numbers, " PE_POSITIONS \
   ", float scale, float dropout"
-#define PE_Q_AND_K                                                                              \
-  "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? frequencies, Tensor? cos, " \
-  "Tensor? sin"
-#define PE_NORM "float eps, float weight_offset, bool across_heads, bool norm"
-#define PE_ROPE PE_Q_AND_K ", " PE_POSITIONS ", " PE_NORM ", bool inverse"
+#define PE_Q_AND_K                                                                            \
+  "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, " \
+  "Tensor? frequencies, Tensor? cos, Tensor? sin"
+#define PE_OPTIONS                                                                    \
+  PE_POSITIONS                                                                        \
+  ", float eps, float weight_offset, bool across_heads, bool norm, bool center, int " \
+  "key_heads, bool grouped"
+#define PE_ROPE PE_Q_AND_K ", " PE_OPTIONS ", bool inverse"
 
 template <void (*kKernel)(StableIValue*)>
 void boxed(StableIValue* values, uint64_t, uint64_t) {
@@ -39,9 +42,9 @@ constexpr struct {
      ", SymInt? padding_idx, SymInt num_rows, ScalarType dtype) -> Tensor",
      boxed<ops::embed_backward>},
     {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", boxed<ops::rope>},
-    {"_rope_out(" PE_ROPE ", Tensor(a!)[] out) -> ()", boxed<ops::rope_out>},
-    {"_rope_backward(" PE_Q_AND_K ", Tensor q_grad, Tensor? k_grad, " PE_POSITIONS ", " PE_NORM
-     ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    {"_rope_out(" PE_ROPE ", bool out_is_new, Tensor(a!)[] out) -> ()", boxed<ops::rope_out>},
+    {"_rope_backward(" PE_Q_AND_K ", Tensor? q_grad, Tensor? k_grad, Tensor? v_grad, " PE_OPTIONS
+     ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
      boxed<ops::rope_backward>},
 };
 

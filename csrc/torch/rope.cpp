@@ -6,6 +6,36 @@
 #include "ops.h"
 
 namespace pe::ops {
+namespace {
+
+// The order of output_mask, and of the results of rope_backward. Each but the last has a next for
+// k.
+enum Gradient { kOfInput = 0, kOfWeight = 2, kOfBias = 4, kOfFrequencies = 6, kNumGradients };
+
+Tensor new_gradient(const Tensor& x) { return x.new_empty(x.dim, x.sizes, kRowMajor, x.dtype); }
+
+void check_mask(const RopeCall& call, const bool* mask) {
+  bool fits = !mask[kOfFrequencies] || call.frequencies;
+  for (int n = 0; n < 2; ++n) {
+    const Tensors& x = n ? call.k : call.q;
+    const bool wants_input = mask[call.qkv ? kOfInput : kOfInput + n];
+    const bool wants_weight = mask[kOfWeight + n], wants_bias = mask[kOfBias + n];
+    if (!call.qkv && bool(x.in) != bool(x.grad)) {
+      refuse("q_grad must be given, and k_grad exactly when k is");
+    }
+    fits = fits && (!wants_weight || (x.weight.in && x.grad)) &&
+           (!wants_bias || (x.bias.in && x.grad)) &&
+           (!x.grad || wants_input || wants_weight || wants_bias || mask[kOfFrequencies]);
+  }
+  if (call.v.grad && !call.qkv) call.v.grad.refuse("be None without key_heads");
+  if (!call.q.grad && !call.k.grad && !call.v.grad) refuse("a gradient must be given, got none");
+  const bool has_k = call.k.in && !call.qkv;
+  if (!fits || (mask[kOfInput + 1] && !has_k) || (call.v.grad && !mask[kOfInput])) {
+    refuse("output_mask must ask for a gradient that each input has a part in, and for no other");
+  }
+}
+
+}  // namespace
 
 void rope(StableIValue* values) {
   Stack stack(values);
@@ -15,8 +45,8 @@ void rope(StableIValue* values) {
   const auto spec = find_spec(call.at->spec.view());
   check(call, *spec);
   const Device device(call.q.in);
-  call.q.out = call.q.in.empty_like();
-  if (call.k.in) call.k.out = call.k.in.empty_like();
+  call.q.out = call.new_output(call.q.in);
+  if (call.k.in) call.k.out = call.new_output(call.k.in);
   const HugePages for_q(call.q.out), for_k(call.k.out);
   run(call, *spec, device);
   values[0] = call.q.out.release();
@@ -27,66 +57,77 @@ void rope_out(StableIValue* values) {
   Stack stack(values);
   RopeCall call;
   call.take_forward(&stack);
-  auto outs = stack.tensors<2>("out");
+  const bool out_is_new = stack.flag();
+  auto outs = stack.tensors<3>("out");
 
-  Tensors &q = call.q, &k = call.k;
-  if (outs.size != (k.in ? 2 : 1)) {
+  Tensors &q = call.q, &k = call.k, &v = call.v;
+  const auto spec = find_spec(call.at->spec.view());
+  check(call, *spec);
+  if (outs.size != size_t{1} + bool(k.in) + bool(v.in)) {
     refuse("out must hold a tensor for each input, got " + std::to_string(outs.size));
   }
   q.out = std::move(outs.entries[0]);
   k.out = std::move(outs.entries[1]);
+  v.out = std::move(outs.entries[2]);
   if (k.in) {
     q.out.name = "out[0]";
     k.out.name = "out[1]";
+    v.out.name = "out[2]";
   }
-  call.given_out = true;
-  const auto spec = find_spec(call.at->spec.view());
-  check(call, *spec);
   check_outputs(call);
+  call.given_out = !out_is_new;
+  if (call.given_out) return run(call, *spec, Device(q.in));
+  const HugePages for_q(q.out), for_k(k.out), for_v(v.out);
   run(call, *spec, Device(q.in));
 }
 
 void rope_backward(StableIValue* values) {
   Stack stack(values);
   RopeCall call;
-  Tensors &q = call.q, &k = call.k;
+  Tensors &q = call.q, &k = call.k, &v = call.v;
   call.take_inputs(&stack);
-  q.grad = stack.tensor("q_grad");
+  q.grad = stack.optional_tensor("q_grad");
   k.grad = stack.optional_tensor("k_grad");
-  call.at.emplace(&stack);
-  call.take_norm_options(&stack);
-  const auto mask = stack.flags<5>();  // for q, k, q_weight, k_weight and frequencies
+  v.grad = stack.optional_tensor("v_grad");
+  call.take_options(&stack);
+  const auto [mask, mask_size] = stack.flags<kNumGradients>();
+  call.is_backward = true;
 
   const auto spec = find_spec(call.at->spec.view());
   check(call, *spec);
-  if (!call.norm && !call.frequencies) refuse("norm must be True without frequencies, got False");
-  if (mask.size != 5) refuse("output_mask must have 5 entries, got " + std::to_string(mask.size));
-  const bool wants_frequencies = mask.entries[4];
+  if (!call.norm && !call.frequencies && !call.qkv) {
+    refuse("norm must be True without frequencies or key_heads, got False");
+  }
+  if (mask_size != kNumGradients) {
+    refuse("output_mask must have 7 entries, got " + std::to_string(mask_size));
+  }
+  check_mask(call, mask);
+  for (const Tensors* x : {&q, &k, &v}) {
+    if (!x->grad) continue;
+    x->grad.check(x->in);
+    x->grad.require(x->grad.dtype == x->in.dtype && x->grad.has_shape_of(x->in),
+                    "have the dtype and shape of its output");
+  }
+
   const Device device(q.in);
+  Tensor of_qkv, none;
+  if (mask[kOfInput]) (call.qkv ? of_qkv : q.out) = (call.qkv ? call.qkv : q.in).empty_like();
+  if (mask[kOfInput + 1]) k.out = k.in.empty_like();
+  const HugePages for_qkv(of_qkv), for_q(q.out), for_k(k.out);
+  if (of_qkv) {
+    q.out = call.view_of(kQueries, of_qkv);
+    k.out = call.view_of(kKeys, of_qkv);
+    v.out = call.view_of(kValues, of_qkv);
+  }
   for (int n = 0; n < 2; ++n) {
     Tensors& x = n ? k : q;
-    const bool wants_input = mask.entries[n], wants_weight = mask.entries[2 + n];
-    if (bool(x.in) != bool(x.grad)) refuse("k_grad must be given exactly when k is");
-    if ((x.in && !(wants_input || wants_weight || wants_frequencies)) || (wants_input && !x.in) ||
-        (wants_weight && !x.weight) || (wants_frequencies && !call.frequencies)) {
-      refuse("output_mask must ask for a gradient that each input has a part in, and for no other");
-    }
-    if (!x.in) continue;
-    x.grad.check(x.in);
-    x.grad.require(x.grad.dtype == x.in.dtype && x.grad.has_shape_of(x.in),
-                   "have the dtype and shape of its input");
-    if (wants_input) x.out = x.in.empty_like();
-    if (wants_weight) {
-      x.weight_out = x.in.new_empty(x.weight.dim, x.weight.sizes, kRowMajor, x.weight.dtype);
-    }
+    if (mask[kOfWeight + n]) x.weight.out = new_gradient(x.weight.in);
+    if (mask[kOfBias + n]) x.bias.out = new_gradient(x.bias.in);
   }
-  if (wants_frequencies) {
-    const Tensor& given = call.frequencies;
-    call.frequencies_out = q.in.new_empty(given.dim, given.sizes, kRowMajor, given.dtype);
-  }
-  const HugePages for_q(q.out), for_k(k.out);
+  if (mask[kOfFrequencies]) call.frequencies_out = new_gradient(call.frequencies);
   run(call, *spec, device);
-  for (Tensor* each : {&q.out, &k.out, &q.weight_out, &k.weight_out, &call.frequencies_out}) {
+  for (Tensor* each : {call.qkv ? &of_qkv : &q.out, call.qkv ? &none : &k.out, &q.weight.out,
+                       &k.weight.out, &q.bias.out, &k.bias.out, &call.frequencies_out}) {
     *values++ = release_optional(*each);
   }
 }

@@ -26,12 +26,15 @@ void check_norm(const RopeCall& call, const Tensors& x, const TokenDims& dims) {
   const int64_t width = x.in.width(), heads = size_at(x.in, dims.head);
   x.in.require(width * (call.across_heads ? heads : 1) <= kMaxNormChannels,
                "have at most 16384 channels under one mean");
-  if (!x.weight) return;
-  x.weight.check(x.in);
-  x.weight.require(is_kernel_float(x.weight.type), "be float32, bfloat16 or float16");
-  const bool fits_heads = x.weight.has_shape({heads, width}) || x.weight.has_shape({heads * width});
-  x.weight.require(!x.has_weight_per_head() || (has_heads && fits_heads),
-                   "have an entry for each channel, or for each head and channel");
+  for (const Parameter* each : {&x.weight, &x.bias}) {
+    const Tensor& given = each->in;
+    if (!given) continue;
+    given.check(x.in);
+    given.require(is_kernel_float(given.type), "be float32, bfloat16 or float16");
+    const bool fits_heads = given.has_shape({heads, width}) || given.has_shape({heads * width});
+    given.require(!each->goes_by_head(width) || (has_heads && fits_heads),
+                  "have an entry for each channel, or for each head and channel");
+  }
 }
 
 void check_out(const Tensors& x) {
@@ -45,10 +48,12 @@ void check_out(const Tensors& x) {
 }
 
 void check_overlap(const RopeCall& call, Tensors& x) {
-  x.is_in_place = x.out.data() == x.in.data() && x.out.strides == x.in.strides;
+  x.is_in_place = !call.qkv && x.out.data() == x.in.data() && x.out.strides == x.in.strides;
   const Tensors &q = call.q, &k = call.k;
-  for (const Tensor* other : {&k.out, &q.in, &k.in, &q.weight, &k.weight, &call.at->positions,
-                              &call.at->offsets, &call.frequencies, &call.cos, &call.sin}) {
+  for (const Tensor* other :
+       {&k.out, &call.v.out, call.qkv ? &call.qkv : &q.in, &k.in, &q.weight.in, &k.weight.in,
+        &q.bias.in, &k.bias.in, &call.at->positions, &call.at->offsets, &call.frequencies,
+        &call.cos, &call.sin}) {
     if (other == &x.out || (other == &x.in && x.is_in_place) || !overlaps(x.out, *other)) continue;
     refuse(std::string(x.out.name) + " must be " + x.in.name +
            " itself or overlap no other argument, got one that overlaps " + other->name);
@@ -57,12 +62,14 @@ void check_overlap(const RopeCall& call, Tensors& x) {
 
 }  // namespace
 
-void check(const RopeCall& call, const Spec& spec) {
+void check(RopeCall& call, const Spec& spec) {
   const Tensor& q = call.q.in;
   q.check(q);
   q.require(is_kernel_float(q.type), "be float32, bfloat16 or float16");
-  if (spec.kind != kRotary && !(call.norm && spec.kind == kNone)) {
-    refuse("spec must be a rotation, or with a norm none");
+  if (call.key_heads) call.split();
+  if (call.grouped && !call.qkv) refuse("grouped must be False without key_heads, got True");
+  if (spec.kind != kRotary && !((call.norm || call.qkv) && spec.kind == kNone)) {
+    refuse("spec must be a rotation, or with a norm or key_heads none");
   }
   check_sources(call, spec);
   const bool has_seq = spec.kind != kNone || call.at->seq_dim;
@@ -71,13 +78,14 @@ void check(const RopeCall& call, const Spec& spec) {
   call.at->check(spec, q, dims);
   if (call.k.in) {
     check_k(call, spec, dims);
-  } else if (call.k.weight) {
-    call.k.weight.refuse("be None without k");
+  } else if (call.k.weight.in || call.k.bias.in) {
+    refuse("k_weight and k_bias must be None without k, got a tensor");
   }
   check_angles(call, spec, dims);
   if (!call.norm) {
-    if (call.q.weight || call.k.weight || call.across_heads) {
-      refuse("norm must be True with a weight or across_heads, got False");
+    if (call.q.weight.in || call.k.weight.in || call.q.bias.in || call.k.bias.in ||
+        call.across_heads || call.center) {
+      refuse("norm must be True with a weight, a bias, center or across_heads, got False");
     }
     return;
   }
@@ -91,10 +99,12 @@ void check(const RopeCall& call, const Spec& spec) {
 }
 
 void check_outputs(RopeCall& call) {
-  check_out(call.q);
-  if (call.k.in) check_out(call.k);
-  check_overlap(call, call.q);
-  if (call.k.in) check_overlap(call, call.k);
+  for (const Tensors* x : {&call.q, &call.k, &call.v}) {
+    if (x->in) check_out(*x);
+  }
+  for (Tensors* x : {&call.q, &call.k, &call.v}) {
+    if (x->in) check_overlap(call, *x);
+  }
 }
 
 }  // namespace pe::ops

@@ -88,6 +88,12 @@ std::string Tensor::shape() const { return joined(sizes, dim); }
 bool Tensor::is_cpu() const { return device_type == kCpu; }
 bool Tensor::is_integer() const { return describe(dtype).is_integer; }
 
+int64_t Tensor::span() const {
+  int64_t last = 0;
+  for (int64_t d = 0; d < dim; ++d) last += (sizes[d] - 1) * strides[d];
+  return last + 1;
+}
+
 bool Tensor::has_shape(std::initializer_list<int64_t> shape) const {
   return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.begin() + dim);
 }
@@ -142,11 +148,10 @@ void Tensor::check(const Tensor& first) const {
   require(device_type == first.device_type && device_index == first.device_index,
           "be on the device of the input");
   if (numel() == 0) return;
-  int64_t last = 0, held = 0;
-  check_status(aoti_torch_get_storage_offset(handle(), &last), "read a tensor");
+  int64_t offset = 0, held = 0;
+  check_status(aoti_torch_get_storage_offset(handle(), &offset), "read a tensor");
   check_status(aoti_torch_get_storage_size(handle(), &held), "read a tensor");
-  for (int64_t d = 0; d < dim; ++d) last += (sizes[d] - 1) * strides[d];
-  if (const int64_t needed = (last + 1) * itemsize(); held < needed) {
+  if (const int64_t needed = (offset + span()) * itemsize(); held < needed) {
     throw std::runtime_error(
         std::string(name) + " must have its data allocated, got a storage of " +
         std::to_string(held) + " bytes where its shape " + shape() + " needs " +
@@ -180,10 +185,10 @@ Dims Tensor::strides_of_empty_like() const {
   return dense;
 }
 
-Tensor Tensor::view(int64_t dim, const Dims& sizes, const Dims& strides) const {
+Tensor Tensor::view(int64_t dim, const Dims& sizes, const Dims& strides, int64_t offset) const {
   AtenTensorOpaque* made;
   check_status(
-      aoti_torch__reinterpret_tensor(handle(), dim, sizes.data(), strides.data(), 0, &made),
+      aoti_torch__reinterpret_tensor(handle(), dim, sizes.data(), strides.data(), offset, &made),
       "view a tensor");
   return {made, name};
 }

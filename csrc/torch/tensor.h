@@ -40,6 +40,7 @@ class Tensor {
 
   int64_t width() const { return sizes[dim - 1]; }
   int64_t numel() const { return sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
+  int64_t span() const;  // the elements from its first to its last, if it has any
   int64_t itemsize() const;
   std::string shape() const;
   bool is_cpu() const;
@@ -69,7 +70,7 @@ class Tensor {
   Tensor new_empty(std::initializer_list<int64_t> shape, Type type) const;
   Tensor empty_like() const { return new_empty(dim, sizes, memory_order(), dtype); }
   Dims strides_of_empty_like() const;
-  Tensor view(int64_t dim, const Dims& sizes, const Dims& strides) const;
+  Tensor view(int64_t dim, const Dims& sizes, const Dims& strides, int64_t offset = 0) const;
   void zero() const;
 
   // Each of these replaces it with a copy, if the kernels cannot read it as it is.

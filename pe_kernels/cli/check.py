@@ -23,14 +23,23 @@ def _next_mask(ids: Tensor, dropout: float) -> Tensor:
         return pe.embed(ids, ones, None, dropout=dropout).cpu().double()
 
 
+def _angles() -> Tensor:
+    frequencies = 10000.0 ** (-torch.arange(0, _WIDTH, 2, dtype=torch.float64) / _WIDTH)
+    return (torch.arange(_LENGTH) + _OFFSET)[:, None] * frequencies
+
+
+def _rotated(x: Tensor) -> Tensor:
+    pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * _angles())
+    return torch.cat((pairs.real, pairs.imag), -1)
+
+
 def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each primitive's result, beside that of a float64 formula on the CPU."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(3, (4, _LENGTH), generator=generator)
     weight = torch.randn(5, _WIDTH, generator=generator).to(dtype)
     x = torch.randn(4, _LENGTH, _WIDTH, generator=generator).to(dtype)
-    frequencies = 10000.0 ** (-torch.arange(0, _WIDTH, 2, dtype=torch.float64) / _WIDTH)
-    angles = (torch.arange(_LENGTH) + _OFFSET)[:, None] * frequencies
+    angles = _angles()
 
     leaf = weight.detach().to(device).requires_grad_()
     sinusoid = pe.Sinusoidal(_WIDTH, layout="half")
@@ -43,14 +52,10 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
         total.index_add_(0, ids.flatten(), 2 * (x * mask).flatten(0, 1))
         yield "the gradient of embed", torch.autograd.grad(y, leaf, x.to(device))[0], total
 
-    def rotated(x: Tensor) -> Tensor:
-        pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
-        return torch.cat((pairs.real, pairs.imag), -1)
-
     rope = pe.Rotary(_WIDTH, layout="half")
-    yield "rotary", rope(x.to(device), offset=_OFFSET), rotated(x.double())
+    yield "rotary", rope(x.to(device), offset=_OFFSET), _rotated(x.double())
     own = x.to(device, copy=True)
-    yield "rotary in place", rope(own, offset=_OFFSET, out=own), rotated(x.double())
+    yield "rotary in place", rope(own, offset=_OFFSET, out=own), _rotated(x.double())
 
     grad = x.flip(1)[None]
     for across_heads in (False, True):
@@ -59,7 +64,7 @@ def _results(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Te
         options: dict[str, Any] = {"across_heads": across_heads, "offset": _OFFSET, "seq_dim": 2}
         y = pe.norm_rotate(leaves[0], None, rope, leaves[1], **options)
         square = exact[0].square().mean((1, 3) if across_heads else 3, keepdim=True)
-        expected = rotated(exact[0] * (square + 1e-6).rsqrt() * exact[1])
+        expected = _rotated(exact[0] * (square + 1e-6).rsqrt() * exact[1])
         yield "norm_rotate", y, expected.detach()
         own = x[None].to(device, copy=True)
         pe.norm_rotate(own, None, rope, leaves[1].detach(), out=own, **options)
@@ -104,12 +109,37 @@ def _results_of_tensor_angles(
             yield f"a gradient of {name}", *pair
 
 
+def _results_of_streams(
+    dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The same for a projection with grouped heads and LayerNorm, whole and in two streams."""
+    generator = torch.Generator().manual_seed(0)
+    qkv, grad = torch.randn(2, 1, _LENGTH, 2, 4, _WIDTH, generator=generator).to(dtype)
+    given = [qkv, *torch.randn(2, _WIDTH, generator=generator)]
+    wide, weight, bias = exact = [each.double().requires_grad_() for each in given]
+    normed = torch.nn.functional.layer_norm(wide, [_WIDTH], weight, bias, 1e-6)
+    q, k, _ = _rotated(normed.movedim(1, -2)).movedim(-2, 1).split([2, 1, 1], 3)
+    expected = [each.flatten(2, 3) for each in (q, k, wide[:, :, :, 3:])]
+    grads = [each.flatten(2, 3) for each in grad.split([2, 1, 1], 3)]
+    expected += torch.autograd.grad(expected, exact, [each.double() for each in grads])
+    for lengths in ([_LENGTH], [8, _LENGTH - 8]):
+        own, weight, bias = leaves = [x.to(device, copy=True).requires_grad_() for x in given]
+        outputs = pe.split_qkv(
+            own.flatten(2).split(lengths, 1), pe.Rotary(_WIDTH, layout="half"), weight, weight,
+            heads=(4, 2), norm="layer", grouped=True, q_bias=bias, k_bias=bias, offset=_OFFSET,
+        )  # fmt: skip
+        found = torch.autograd.grad(outputs, leaves, [each.to(device) for each in grads])
+        for actual, wanted in zip((*outputs, *found), expected, strict=True):
+            yield f"split_qkv of {len(lengths)} streams", actual, wanted.detach()
+
+
 def _fault(name: str, device: torch.device) -> str | None:
     with pe.use_backend(name):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             for what, actual, expected in (
                 *_results(dtype, device),
                 *_results_of_tensor_angles(dtype, device),
+                *_results_of_streams(dtype, device),
             ):
                 error = (actual.detach().cpu().double() - expected).abs()
                 allowed = (

@@ -153,8 +153,16 @@ def _rotation(x: Tensor, k: Tensor | None, encoding: str, **rest: Any) -> RopeAr
 
 
 def _norm(encoding: str, **rest: Any) -> RopeArgs:
+    absent: dict[str, Any] = dict.fromkeys(("q_bias", "k_bias", "frequencies", "cos", "sin"))
     return RopeArgs(
-        spec=_spec(encoding), norm=True, inverse=False, frequencies=None, cos=None, sin=None, **rest
+        **absent,
+        spec=_spec(encoding),
+        norm=True,
+        center=False,
+        key_heads=0,
+        grouped=False,
+        inverse=False,
+        **rest,
     )
 
 
@@ -178,7 +186,9 @@ def _norm_rotate(**arguments: Any) -> Any:
 def _norm_rotate_backward(encoding: str, **rest: Any) -> list[Tensor]:
     wanted = {name: rest.pop(f"wants_{name}") for name in ("q", "k", "q_weight", "k_weight")}
     grads = given((rest.pop("q_grad"), rest.pop("k_grad")))
-    args = RopeBackwardArgs.of(_norm(encoding, **rest), grads, [*wanted.values(), False])
+    args = RopeBackwardArgs.of(
+        _norm(encoding, **rest), grads, [*wanted.values(), False, False, False]
+    )
     found = dict(zip(wanted, _OPS.rope_backward.default(*args), strict=False))
     return [found[name] for name in ("q", "q_weight", "k", "k_weight") if wanted[name]]
 
@@ -220,7 +230,7 @@ def _old_leaf(
 
 def _norm_rotate_leaf(out: Any, q: Tensor, k: Any, q_weight: Any, k_weight: Any, *rest: Any) -> Any:
     spec, positions, offset, seq_dim, eps, weight_offset, across_heads = rest
-    norm = (q_weight, k_weight, eps, weight_offset, across_heads)
+    norm = (q_weight, k_weight, None, None, "rms", eps, weight_offset, across_heads)
     return rope_out(q, k, spec, positions, offset, seq_dim, out, norm)
 
 

@@ -37,6 +37,7 @@ has_dispatch_mode = _question("_C._len_torch_dispatch_stack")
 has_transform = _question("_C._are_functorch_transforms_active")
 _compile_context = _find("_guards.CompileContext.try_get")
 _function_modes = _find("overrides._get_current_function_mode_stack")
+_graph_task = _find("_C._current_graph_task_id")
 _assert_async = _find("_assert_async")
 
 # Hooks on every module. If one of these dicts is gone, there may be some.
@@ -115,6 +116,10 @@ def assert_on_device(condition: Tensor, message: str) -> bool:
         return False
     _assert_async(condition, message)
     return True
+
+
+def is_in_backward() -> bool:
+    return _graph_task is not None and _graph_task() != -1
 
 
 def has_global_hooks() -> bool:

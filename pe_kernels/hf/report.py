@@ -96,6 +96,10 @@ def _verdicts(name: str, modules: dict[str, nn.Module]) -> tuple[str, str, str, 
 
 
 def _obstacle(module: nn.Module) -> str | None:
+    if subclasses.has_own_forward(module) and subclasses.patch_of(module):
+        return (
+            f"only if the forward that was set on its {type(module).__name__} calls the one before"
+        )
     if subclasses.has_own_forward(module):
         return f"another library has set a forward on its {type(module).__name__}"
     return None if subclasses.patch_of(module) else f"its {type(module).__name__} is not patched"
@@ -179,11 +183,11 @@ def _norms(module: nn.Module, working: list[copies.Copy]) -> Iterator[str]:
         if name not in reaching and not _OF_Q_OR_K.search(name):
             continue
         weight = next(norm.parameters(), torch.empty(8))
-        verdict = norm_of(norm, 4, weight.numel(), weight.dtype)
+        verdict = norm_of(norm, 4, weight.shape[-1] if weight.dim() else 1, weight.dtype)
         if isinstance(verdict, str):
             yield f"{name}: {verdict}"
         elif private.has_watched_child(module):
-            yield f"{name}: a module beside it has a forward hook"
+            yield f"{name}: only in eager training, since a module beside it has a forward hook"
         elif name in reaching and weakref.ref(norm) not in deferred.RAN_ALONE:
             yield YES
         else:

@@ -44,18 +44,23 @@ class Patch:
 def _subclass(name: str, base: Any) -> type[nn.Module]:
     def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         """``type(module)(config)`` makes a new module, which is not patched."""
-        object.__setattr__(self, "__class__", base)
+        if is_outermost(self):
+            object.__setattr__(self, "__class__", base)
         base.__init__(self, *args, **kwargs)
+        if patch_of(self):  # of a user's subclass of this class
+            PATCHES[name].enter(self)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> Any:
+        if not is_outermost(self):
+            return base.__reduce_ex__(self, protocol)
         return blank, (name, base), self.__getstate__()
 
     members: dict[str, Any] = PATCHES[name].members(base) | {"__init__": init}
     for method, function in members.items():  # libraries read their signatures
         functools.update_wrapper(function, getattr(base, method), updated=())
     members |= {"_pe_patch": name, "_pe_base": base, "__reduce_ex__": reduce}
-    # The name is kept because transformers and FSDP choose modules by it.
-    return type(base.__name__, PATCHES[name].bases(base), members | {"__module__": __name__})
+    # transformers and FSDP choose modules by the name, and the first tells its own by the module.
+    return type(base.__name__, PATCHES[name].bases(base), members | {"__module__": base.__module__})
 
 
 def blank(name: str, base: Any) -> nn.Module:

@@ -46,8 +46,7 @@ def test_it_agrees_with_the_kernels_that_run(family):
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("cohere", {"use_qk_norm": True}, "k_norm: it needs one weight for each channel"),
-        ("phi", {"qk_layernorm": True}, "k_layernorm: it is no RMS norm"),
+        ("hunyuan_v1_dense", {}, "key_layernorm: its result does not go straight to a rotation"),
         ("olmoe", {"clip_qkv": 0.5}, "k_norm: its result does not go straight to a rotation"),
     ],
 )

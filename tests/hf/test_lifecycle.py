@@ -13,6 +13,7 @@ import torch
 
 from pe_kernels import hf
 from tests.hf import tiny
+from tests.support import processes
 
 FAMILIES = ["llama", "qwen3", "marian", "m2m_100", "whisper"]
 
@@ -159,6 +160,47 @@ def test_hooks_and_outputs_survive():
         actual = patched(tiny.ids(), output_attentions=True).attentions
         tiny.assert_same(torch.stack(actual), torch.stack(expected))
     assert len(calls) == 2
+
+
+def test_a_subclass_of_a_patched_class_keeps_its_own_code():
+    outputs = []
+    for model in tiny.both("qwen3"):
+
+        class Halved(type(model.model.layers[0].self_attn)):
+            def forward(self, *args, **kwargs):
+                return super().forward(*args, **kwargs)[0] / 2, None
+
+        torch.manual_seed(0)
+        model.model.layers[0].self_attn = Halved(model.config, 0)
+        outputs.append(tiny.output(copy.deepcopy(model)))
+    tiny.assert_same(*outputs)
+
+
+def test_a_patched_class_is_of_its_own_library():
+    """Or transformers would take a patched model for custom code, and save it with other keys."""
+    ours, theirs = (type(model.model.layers[0].self_attn) for model in tiny.both())
+    assert (ours.__module__, ours.__name__) == (theirs.__module__, theirs.__name__)
+
+
+def test_a_first_call_in_a_thread_that_outlives_the_main_one():
+    script = """
+        import threading
+        from tests.hf import tiny
+        model = tiny.patched_copy(tiny.decoder("qwen3"))
+        def serve():
+            threading.main_thread().join()
+            print(tiny.launches(model))
+        threading.Thread(target=serve).start()
+    """
+    assert "(2, 0)" in processes.script(script).stdout
+
+
+def test_a_first_call_leaves_the_random_numbers_of_other_threads_alone(monkeypatch):
+    model = tiny.patched_copy(tiny.decoder("qwen3", head_dim=12))
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: pytest.fail("it was rewound"))
+    before = torch.get_rng_state()
+    assert tiny.launches(model) == (2, 0)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_unpatch_refuses_a_class_that_was_changed_again():

@@ -33,8 +33,6 @@ def test_outputs_and_gradients(family):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("cohere", {"use_qk_norm": True}),  # LayerNorm
-        ("phi", {"qk_layernorm": True}),
         ("hunyuan_v1_dense", {}),  # a weight after the rotation
         ("olmoe", {"clip_qkv": 0.5}),  # writes to the norm's result
     ],
@@ -44,6 +42,57 @@ def test_what_cannot_be_fused_still_rotates(family, options):
     patched = tiny.patched_copy(stock)
     tiny.assert_same_training(patched, stock)
     assert tiny.launches(patched) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("cohere", {"use_qk_norm": True}), ("phi", {"qk_layernorm": True}), ("stablelm", {})],
+)
+def test_layer_norms(family, options):
+    patched, stock = tiny.both(family, **options)
+    tiny.assert_same_training(patched, stock)
+    assert tiny.launches(patched) == (2, 0)
+    assert "native_layer_norm" not in tiny.ops(
+        patched.model.layers[0].self_attn, **layer_inputs(patched)
+    )
+    torch.compiler.reset()
+    tiny.assert_same_training(torch.compile(patched, fullgraph=True, backend="aot_eager"), stock)
+
+
+def layer_inputs(model):
+    x = torch.randn(2, 9, 64)
+    tables = model.model.rotary_emb(x, torch.arange(9)[None])
+    return {"hidden_states": x, "position_embeddings": tables, "attention_mask": None}
+
+
+@pytest.mark.parametrize("edit", ["hook", "eps", "bias"])
+def test_one_of_stablelms_norms_that_is_changed(edit):
+    patched, stock = tiny.both("stablelm")
+    tiny.output(patched)
+    for model in (patched, stock):
+        norm = model.model.layers[0].self_attn.q_layernorm.norms[1]
+        if edit == "hook":
+            norm.register_forward_hook(lambda module, args, y: 2 * y)
+        else:
+            setattr(norm, edit, 3.0 if edit == "eps" else nn.Parameter(torch.ones(16)))
+    tiny.assert_same_training(patched, stock)
+
+
+@pytest.mark.parametrize("hooked", ["o_proj", "q_proj", "q_norm", "all"])
+def test_a_hook_that_is_removed_before_a_checkpoint_runs_again(hooked):
+    gradients = []
+    for model in tiny.both("qwen3", use_cache=False):
+        model.train().gradient_checkpointing_enable()
+        attention, register = (
+            model.model.layers[0].self_attn,
+            nn.modules.module.register_module_forward_hook,
+        )
+        if hooked != "all":
+            register = getattr(attention, hooked).register_forward_hook
+        with register(lambda *args: None):
+            loss = model(tiny.ids())[0].sin().sum()
+        gradients += torch.autograd.grad(loss, attention.q_proj.weight)
+    tiny.assert_same(*gradients)
 
 
 def custom(formula):
@@ -63,6 +112,8 @@ def custom(formula):
     [
         lambda: nn.RMSNorm(16, eps=0.1),
         lambda: nn.RMSNorm(16),
+        lambda: nn.LayerNorm(16, eps=0.1),
+        lambda: nn.LayerNorm(16, elementwise_affine=False),
         lambda: nn.RMSNorm(16, eps=1e-5, elementwise_affine=False),
         lambda: custom(lambda m, x, square: x / (square + 0.3).sqrt() * (2 + m.gamma)),
     ],

@@ -10,8 +10,7 @@ import torch
 
 from benchmarks import hf_sweep
 from pe_kernels import hf
-from pe_kernels.ops.rope.op import ROPE
-from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.hf.fusion.plans import Plan
 from tests.hf import tiny, tiny_vision
 from tests.hf.tiny_vision import FAMILIES, build, dinov3, flux, output, qwen2_vl, wan
 from tests.support import processes
@@ -39,13 +38,12 @@ def test_outputs_and_gradients(family, training):
 def test_the_comparison_would_show_a_wrong_angle(family, monkeypatch):
     patched, stock, inputs = both(family)
     patched(**inputs)  # the checks come first, and would see the fault
-    run = ROPE.run
+    run = Plan._call
 
-    def with_other_sines(args):
-        args = RopeArgs(*args)
-        return run(args._replace(sin=args.sin * 0.95))
+    def with_other_sines(plan, q, k, cos, sin, dtype):
+        return run(plan, q, k, cos, sin * 0.95, dtype)
 
-    monkeypatch.setattr(ROPE, "run", with_other_sines)
+    monkeypatch.setattr(Plan, "_call", with_other_sines)
     with pytest.raises(AssertionError):
         tiny.assert_same(patched(**inputs)[0], stock(**inputs)[0])
 
@@ -124,6 +122,17 @@ def test_a_cast_before_patching_does_not_round_frequencies(family):
 def test_a_sample_of_the_sweep(name):
     """Rotations that are inner functions, are imported in a method, or take complex tables."""
     assert hf_sweep.examine(name).fused in (hf_sweep.BOTH, hf_sweep.ROTATION)
+
+
+@pytest.mark.parametrize("name", ["CogVideoXTransformer3DModel", "FluxTransformer2DModel"])
+def test_training_with_joined_or_unrotated_text_is_one_pass(name):
+    (patched, inputs), (stock, _) = hf_sweep.build(name), hf_sweep.build(name)
+    hf.patch(patched)
+    tiny.assert_same_training(patched, stock, **inputs)
+    ours, theirs = (tiny.ops(model, **inputs) for model in (patched, stock))
+    assert "normed rope" in ours and "rope" not in ours
+    # Flux joins q and k in a double block, and CogVideoX writes into each.
+    assert sum(map(theirs.count, ("cat", "copy_"))) - sum(map(ours.count, ("cat", "copy_"))) >= 2
 
 
 @pytest.mark.parametrize("is_later", [False, True])

@@ -60,10 +60,11 @@ DECODERS = {
     "exaone4": _TWO_TYPES,  # one layer norms without rotating
     "glm4_moe": {"use_qk_norm": True, "first_k_dense_replace": 2},  # norms all, and turns half
     "olmoe": _EXPERTS,
+    "stablelm": {"qk_layernorm": True, "partial_rotary_factor": 0.5},  # a LayerNorm for each head
 }
 # In how many of their two layers the norm is fused.
 FUSED = dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_vl_text", "gemma3_text", "gemma4_text"], 2)
-FUSED |= {"olmo2": 2, "olmoe": 2, "glm4_moe": 2, "exaone4": 1}
+FUSED |= {"olmo2": 2, "olmoe": 2, "glm4_moe": 2, "exaone4": 1, "stablelm": 2}
 
 
 def config(family, **options):

@@ -52,6 +52,15 @@ def qwen_image(**sizes):
     return model, inputs | ({"txt_seq_lens": [6, 6]} if needs_lengths else {})
 
 
+def cogvideox(**sizes):
+    options = {"out_channels": 4, "time_embed_dim": 8, "text_embed_dim": 8, "sample_frames": 5}
+    options |= {"sample_height": 6, "sample_width": 10, "use_rotary_positional_embeddings": True}
+    model = diffusers.CogVideoXTransformer3DModel(**_BLOCKS | options | sizes)
+    table = diffusers.models.embeddings.get_3d_rotary_pos_embed(32, ((0, 0), (3, 5)), (3, 5), 2)
+    video = {"hidden_states": torch.randn(2, 2, 4, 6, 10), "image_rotary_emb": table}
+    return model, _streams() | video
+
+
 def qwen2_vl(**sizes):
     options = {"depth": 2, "embed_dim": 48, "hidden_size": 8, "num_heads": 3, "patch_size": 2}
     config = transformers.Qwen2VLVisionConfig(**options | sizes, initializer_range=0.2)

@@ -26,6 +26,7 @@ SPECS += [
 TABLE, FREQUENCIES = (f"rotary source={x} dim=4 layout=half" for x in ("table", "frequencies"))
 MIXED = pe.LearnedRotary(torch.ones(2, 1, 1), layout="interleaved", start=0)._spec
 SPECS += [TABLE, FREQUENCIES, MIXED]
+BOTH = ["q", "k", "q_weight", "k_weight"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 
 
@@ -48,14 +49,18 @@ def good_calls():
     table = ops.rope_args(q, TABLE, k=k, cos=cos, sin=sin)
     learned = rotation._replace(spec=FREQUENCIES, k=q + 2, frequencies=torch.randn(2, 2))
     mixed = norm._replace(spec=MIXED, frequencies=torch.randn(2, 1, 1), positions=x[..., :2])
+    layer = norm._replace(center=True, q_bias=torch.randn(4), k_bias=torch.randn(1, 4))
+    fused = layer._replace(q=torch.randn(2, 3, 8, 4), k=None, key_heads=2, grouped=True)
+    fused = fused._replace(q_weight=torch.randn(4, 4), k_bias=torch.randn(8))
+    outs = [torch.randn(2, 3, heads, 4) for heads in (4, 2, 2)]
     return [
         table,
         table._replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),
         RopeOutArgs.of(table._replace(cos=x[0], sin=x[1], seq_dim=1), [q, torch.empty_like(k)]),
         learned,
         ops.rope_args(x[:, :2], FREQUENCIES, frequencies=torch.randn(2, 2), seq_dim=0),
-        ops.backward_args(learned, q + 1, q - 1, [True, False, False, False, True]),
-        ops.backward_args(mixed, q + 1, k + 1, [True] * 5),
+        ops.backward_args(learned, q + 1, q - 1, ["q", "frequencies"]),
+        ops.backward_args(mixed, q + 1, k + 1, [*BOTH, "frequencies"]),
         EmbedArgs(ids, weight, spec=ROPE, padding_idx=1, **rows),
         EmbedArgs(ids, weight, torch.randn(5, 4), spec=LEARNED, token_numbers=ids + 1, **rows),
         AddArgs(x, spec=SINUSOID, scales=torch.tensor(2.0), **rows),
@@ -67,7 +72,21 @@ def good_calls():
         norm._replace(spec=NONE, positions=None, q_weight=None),
         RopeOutArgs.of(rotation, [q, torch.empty_like(k)]),
         RopeOutArgs.of(norm, [torch.empty_like(q), k]),
-        ops.backward_args(norm, q + 1, k + 1, [True] * 4 + [False]),
+        ops.backward_args(norm, q + 1, k + 1, BOTH),
+        layer,
+        ops.backward_args(layer, q + 1, k + 1, ["q", "q_bias", "k_bias"]),
+        fused,
+        fused._replace(
+            **dict.fromkeys(("q_weight", "k_weight", "q_bias", "k_bias")),
+            norm=False,
+            center=False,
+            spec=NONE,
+            positions=None,
+        ),
+        RopeOutArgs.of(fused, outs),
+        RopeOutArgs.of(fused._replace(grouped=False), outs, is_new=True),
+        ops.backward_args(fused, outs[0] + 1, None, ["q", "q_weight"], outs[2] + 1),
+        ops.backward_args(fused, None, outs[1] + 1, ["k_bias"]),
     ]
 
 
@@ -94,7 +113,7 @@ def spoiled(rng, args):
     if name == "out":
         value = rng.choice([value[:1], value[::-1], [value[0], other_tensor(rng, value[-1])]])
     elif name == "output_mask":
-        value = [rng.random() < 0.6 for _ in range(rng.choice([4, 5, 5, 5]))]
+        value = [x != (rng.random() < 0.2) for x in value][: rng.choice([6, 7, 7, 7])]
     elif kind.startswith("Optional") and rng.random() < 0.25:
         value = None
     elif "Tensor" in kind:
@@ -124,7 +143,7 @@ def needs_rearranging(args):
 
 def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
     rng, refusals = random.Random(0), []
-    for _ in range(5000):
+    for _ in range(6000):
         args = rng.choice(good_calls())
         for _ in range(rng.choice([1, 1, 2])):
             args = spoiled(rng, args)

@@ -15,7 +15,7 @@ from tests.support import ops
 SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
 AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
 X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
-Q = torch.ones(2, 4, 3, 8)
+Q, QKV = torch.ones(2, 4, 3, 8), torch.ones(2, 3, 64)
 NAMES = {**globals(), "nan": math.nan, "inf": math.inf, "LEARNED": LEARNED}
 
 
@@ -39,13 +39,28 @@ def norm(q=Q, k=None, encoding=ROPE, *weights, seq_dim=2, **options):
     return pe.norm_rotate(q, k, encoding, *weights, seq_dim=seq_dim, **options)
 
 
+def split(qkv=QKV, encoding=ROPE, *weights, heads=(4, 2), **options):
+    return pe.split_qkv(qkv, encoding, *weights, heads=heads, **options)
+
+
 def norm_backward(k=None, q_grad=X, spec=NONE, **options):
     return ops.call(ops.backward_args(ops.rope_args(X, spec, k=k, norm=True), q_grad, **options))
 
 
-NAMES |= {each.__name__: each for each in (add, lookup, sums, rope, norm, norm_backward)}
+NAMES |= {each.__name__: each for each in (add, lookup, sums, rope, norm, split, norm_backward)}
 
 WRONG_TYPE = """
+split(None)                                           | qkv must be a tensor, got None
+split([QKV, 1])                                       | qkv must be a tensor, got int
+split(heads=4.0)                                      | heads must be an int, got float
+split(grouped=1)                                      | grouped must be a bool, got int
+split(QKV, SINUSOID)                                  | encoding must be
+split(QKV.long())                                     | the dtype of qkv
+split([QKV, QKV.half()])                              | the dtype of qkv[1]
+norm([Q, Q], Q)                                       | k must be a list if q is one
+norm(Q, [Q, Q])                                       | k must be a tensor or None, got list
+norm([Q, Q], [Q, None])                               | k[1] must be a tensor
+norm(Q, None, ROPE, [X[0, 0]])                        | q_weight must be a tensor or None, got list
 pe.Sinusoidal(8.0)                                    | dim must be an int, got float
 pe.Sinusoidal(True)                                   | dim must be an int, got bool
 pe.Sinusoidal(8, base="1")                            | base must be a real number, got str
@@ -226,10 +241,36 @@ norm(eps=nan)                                         | eps must be finite
 norm(weight_offset=inf)                               | weight_offset must be finite
 norm(Q[:, :1].expand(-1, 2049, -1, -1), across_heads=True) | at most 16384 channels under one mean
 norm(torch.ones(1, 16385), None, None, seq_dim=0)     | at most 16384 channels under one mean
+norm(norm="Layer")                                    | 'rms', 'layer' or None, got 'Layer'
+norm(q_bias=X[0, 0, :3])                              | q_bias must have shape (8,)
+norm(k_bias=X[0, 0])                                  | k_bias must be None without k
+norm(norm=None, q_bias=X[0, 0])                       | q_bias must be None with norm=None
+norm(Q, None, None, norm=None)                        | 'rms' or 'layer' without an encoding
+norm([])                                              | q must hold at least one stream
+norm([Q, Q], [Q])                                     | each of the 2 streams of q, got 1
+norm([Q, Q], None, ROPE, [None] * 3)                  | q_weight must have an entry for each
+norm([Q, Q[:, :2]])                                   | (2, 4, 3, 8), in every dim but the sequence
+norm([Q, Q], [Q, Q[:1]])                              | k[1] must have the sizes of k[0]
+norm([Q, Q], positions=IDS)                           | positions must cover the 6 tokens
+norm([Q, Q], None, pe.RotaryTable(X, X, layout="half")) | cos must cover the 6 tokens
+norm([Q, Q], out=Q.clone())                           | (2, 4, 6, 8), got (2, 4, 3, 8)
+split(heads=(4, 3))                                   | 4 + 2 * 3 = 10 channels for heads=(4, 3)
+split(heads=(2, 1))                                   | 8 channels
+split(heads=0)                                        | heads must be
+split(heads=(4, 2, 2))                                | or those of q and of k, got (4, 2, 2)
+split(heads=(2, 3), grouped=True)                     | equal groups with grouped=True, got (2, 3)
+split(QKV[0, 0])                                      | got shape (64,)
+split(QKV[None])                                      | seq_dim must be given for qkv of 4 dims
+split(seq_dim=-1)                                     | [0, 1] or [-3, -2] for qkv of 3 dims, got -1
+split(QKV, ROPE, X[0, 0])                             | q_weight must be None with norm=None
+split(across_heads=True)                              | across_heads must be False with norm=None
+split(QKV, ROPE, None, WEIGHT[:4], norm="rms")        | shape (8,), (2, 8) or (16,)
+split(positions=IDS[:, :2])                           | got (2, 2)
+split([QKV, QKV[..., :32]])                           | qkv[1] must have the sizes of qkv[0]
 norm_backward(q_grad=X[:1])                           | q_grad must have the shape of q
-norm_backward(k=X)                                    | k_grad must be given exactly when k is
+norm_backward(k=X)                                    | and k_grad exactly when k is
 norm_backward(k=X, k_grad=X)                          | output_mask must ask for a gradient
-norm_backward(output_mask=[True] * 5)                 | output_mask must ask for a gradient
+norm_backward(wanted=["q", "q_weight"])               | output_mask must ask for a gradient
 norm_backward(spec=LEARNED)                           | spec must be a rotation
 """
 

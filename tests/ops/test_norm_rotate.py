@@ -127,7 +127,7 @@ def test_opcheck(device, op):
     args = ops.rope_args(q, ROPE._spec, **data, **place, **norm)
     if op == "backward":
         args = ops.backward_args(
-            args, torch.randn_like(q), torch.randn_like(k), [True] * 4 + [False]
+            args, torch.randn_like(q), torch.randn_like(k), ["q", "k", "q_weight", "k_weight"]
         )
     ops.opcheck(args)
 

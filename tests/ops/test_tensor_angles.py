@@ -193,5 +193,5 @@ def test_opcheck(source):
     plain = args._replace(
         **{n: x.detach() for n, x in {"q": q, "k": k, **angles}.items()}, norm=True
     )
-    mask = [True, True, False, False, source == "frequencies"]
+    mask = ["q", "k", source]
     ops.opcheck(ops.backward_args(plain, torch.randn_like(q), torch.randn_like(k), mask))

@@ -6,6 +6,7 @@ import torch
 
 import pe_kernels as pe
 from tests.support import draws, norm_cases, outs
+from tests.support.norm_cases import grad_of
 from tests.support.oracle import ANGLE_ERROR, DTYPES, FLOAT32_ERROR, Recipe, assert_rounded
 
 
@@ -189,21 +190,47 @@ def check_learned(rng, device):
     check_call(rng, device, rope, law, shapes, heads, place | {"seq_dim": seq}, positions, offsets)
 
 
+def check_one(law, x, weight, bias, y, grad, x_grad, is_trained):
+    """Of q or k, normed or not. Returns its part of the frequencies' gradient, and the size
+    of that part's terms."""
+    recipe, place = law.recipe, (law.positions, law.offsets)
+    rotating, error = (leaf := draws.exact(x)), 0
+    if law.norm:
+        law.check(x, weight, y, grad, x_grad, grad_of(weight), bias, grad_of(bias))
+        exact = [None if each is None else draws.exact(each) for each in (weight, bias)]
+        rotating, error = law.before_rotation(leaf, *exact)
+    expected, size = recipe.apply(rotating, *place)
+    if not law.norm:
+        assert_rounded(y, expected, size)
+    if grad is None:
+        return 0, 0
+    grad = grad.cpu().double()
+    if x_grad is not None and not law.norm:
+        draws.check_gradient(x_grad, leaf, expected, grad, recipe.apply(grad, *place)[1])
+    if not is_trained:
+        return 0, 0
+    (part,) = torch.autograd.grad(expected, recipe.frequencies, grad)
+    return part, recipe.gradient_size(rotating.abs() + error, grad, *place)
+
+
 def check_call(rng, device, encoding, recipe, shapes, heads, place, positions, offsets):
     """On inputs of these shapes, with a drawn dtype and norm. `heads` is their dim, for a norm."""
     dtype, has_norm = rng.choice(DTYPES), rng.random() < 0.5
     inputs = [draws.draw_values(rng, shape, dtype, device) for shape in shapes]
-    weights, options = [None] * len(inputs), {}
+    weights, biases, options = [None] * len(inputs), [None] * len(inputs), {}
     if has_norm:
         weights = [norm_cases.draw_weight(rng, shape, heads, dtype, device) for shape in shapes]
         options = {"across_heads": heads is not None and rng.random() < 0.35}
-    for each in inputs + weights:
+        options["norm"] = rng.choice(["rms", "rms", "layer"])
+        biases = norm_cases.draw_biases(rng, shapes, heads, dtype, device)
+    for each in inputs + weights + biases:
         if each is not None:
             each.requires_grad_(rng.random() < 0.8)
 
     def call(q, k=None, out=None):
         if has_norm:
-            return pe.norm_rotate(q, k, encoding, *weights, out=out, **options, **place)
+            named = options | place | norm_cases.named_biases(biases)
+            return pe.norm_rotate(q, k, encoding, *weights, out=out, **named)
         return encoding(q, k, out=out, **place)
 
     outputs = [call(*inputs)] if len(inputs) == 1 else call(*inputs)
@@ -211,30 +238,14 @@ def check_call(rng, device, encoding, recipe, shapes, heads, place, positions, o
     grads = {id(y): draws.draw_values(rng, y.shape, dtype, device) for y in used}
     if used:
         torch.autograd.backward(used, list(grads.values()))
-    law = norm_cases.Law(recipe, positions, offsets, heads, **options)
+    law = norm_cases.Law(recipe, positions, offsets, heads, **{"norm": None} | options)
     is_trained = isinstance(recipe, Learned) and not encoding.freeze
     total = size = 0
-    for x, weight, y in zip(inputs, weights, outputs, strict=True):
+    for x, weight, bias, y in zip(inputs, weights, biases, outputs, strict=True):
         grad = grads.get(id(y))
         assert y.dtype == dtype and (x.grad is not None) == (x.requires_grad and grad is not None)
-        rotating = leaf = draws.exact(x)
-        if has_norm:
-            law.check(x, weight, y, grad, x.grad, None if weight is None else weight.grad)
-            factor = law.factor(x, None if weight is None else draws.exact(weight))
-            rotating = leaf * (law.mean(leaf * leaf) + law.eps).rsqrt() * factor
-        expected, y_size = recipe.apply(rotating, positions, offsets)
-        if not has_norm:
-            assert_rounded(y, expected, y_size)
-        if grad is None:
-            continue
-        grad = grad.cpu().double()
-        if x.grad is not None and not has_norm:
-            draws.check_gradient(
-                x.grad, leaf, expected, grad, recipe.apply(grad, positions, offsets)[1]
-            )
-        if is_trained:
-            total += torch.autograd.grad(expected, recipe.frequencies, grad)[0]
-            size += recipe.gradient_size(rotating, grad, positions, offsets)
+        part, part_size = check_one(law, x, weight, bias, y, grad, x.grad, is_trained)
+        total, size = total + part, size + part_size
     if is_trained and used:
         assert_rounded(encoding.frequencies.grad, total, size)
     if rng.random() < 0.4:

@@ -71,6 +71,24 @@ def angle_options(dtype):
     yield pe.norm_rotate(q, None, shared, values(32), across_heads=True, seq_dim=1)
 
 
+def split_options(dtype):
+    """Likewise for split_qkv, LayerNorm and streams."""
+
+    def values(*shape):
+        return torch.randn(shape).to(dtype).requires_grad_()
+
+    if dtype != torch.bfloat16:  # they differ in no way by dtype
+        return
+    qkv, half = values(2, 40, 8 * 32), pe.Rotary(32, layout="half")
+    layer = {"heads": (4, 2), "norm": "layer", "grouped": True}
+    yield pe.split_qkv(qkv, half, heads=(4, 2), grouped=True)[1]
+    yield sum(y.sum() for y in pe.split_qkv(qkv, half, values(32), q_bias=values(32), **layer))
+    streams, biases = [qkv, values(2, 1, 8 * 32)], [values(2, 32), None]
+    yield sum(
+        y.sum() for y in pe.split_qkv(streams, half, k_bias=biases, across_heads=True, **layer)
+    )
+
+
 @torch.no_grad()
 def in_place(dtype):
     q, k = torch.randn(2, 2, 40, 3, 38).to(dtype)
@@ -120,15 +138,13 @@ def norm_sizes(launches, target):
 def main(target, dtypes):
     with no_gpu_driver.compiling_for(target) as launches:
         for dtype in dtypes:
-            for y in (*options(dtype), *norm_options(dtype), *angle_options(dtype)):
-                y.sum().backward()
+            for each in (options, norm_options, angle_options, split_options):
+                for y in each(dtype):
+                    y.sum().backward()
         in_place(torch.bfloat16)
     kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_partials"}
-    assert {launch.name for launch in launches} == kernels | {
-        "sort_tiles",
-        "merge_tiles",
-        "convert_frequencies",
-    }
+    kernels |= {"sort_tiles", "merge_tiles", "convert_frequencies", "copy_heads"}
+    assert {launch.name for launch in launches} == kernels
     with no_gpu_driver.compiling_for(target, "meta") as large:
         sizes(large, target)
     with no_gpu_driver.compiling_for(target, "meta") as normed:

@@ -47,7 +47,7 @@ struct Place {
 
 class HostBlock {
  public:
-  static constexpr int kWarpSize = 32, kMaxThreads = 128;
+  static constexpr int kWarpSize = 32, kMaxThreads = 512;
 
   // `enter(t)` makes t the current thread. False if the threads did not all finish.
   bool run(const std::vector<int>& order, const std::function<void(int)>& enter,

@@ -13,6 +13,7 @@
 #include "positions.h"
 
 #define PE_KERNEL static void
+#define PE_LARGE_KERNEL static void
 #define PE_ARGUMENT const
 #define PE_METHOD inline
 #define PE_UNROLL

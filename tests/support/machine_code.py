@@ -42,9 +42,11 @@ def norm_calls(name, encoding, heads, **options):
     @torch.no_grad()
     def backward():
         spec, angles = encoding._describe(*[q, k] * isinstance(encoding, pe.RotaryTable))
-        norm = (*weights, 1e-6, 0.0, options.get("across_heads", False))
+        norm = (*weights, None, None, "rms", 1e-6, 0.0, options.get("across_heads", False))
         args = RopeArgs(*from_user(q, k, spec, positions, 0, 1, norm, angles))
-        return ROPE_BACKWARD.run(RopeBackwardArgs.of(args, [q, k], [True] * 4 + [is_learned]))
+        return ROPE_BACKWARD.run(
+            RopeBackwardArgs.of(args, [q, k], [True] * 4 + [False, False, is_learned])
+        )
 
     yield f"norm backward {name}", backward
 
@@ -111,7 +113,7 @@ def of_cuda(label, call, kernels):
     if label.startswith("norm"):
         kernel = "11norm_tokens" if other_kernel else "10norm_heads"
         backward = int("backward" in label)
-        flags = f"ELb{backward}ELb{int('table' in label or 'learned' in label)}E"
+        flags = f"ELb{backward}ELb{int('table' in label or 'learned' in label)}ELb0E"
         name, packets = f"{kernel}INS_8BFloat16ELNS_11SliceLayoutE{adjacent}{flags}", 2
     elif label.startswith("rotary"):
         name, packets = f"6rotateINS_8BFloat16ELi8ELb{adjacent}ELb1E", 2

@@ -5,7 +5,7 @@ import torch
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
-from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
+from pe_kernels.ops.rope.schema import NUM_GRADIENTS, RopeArgs, RopeBackwardArgs, RopeOutArgs
 
 NAMES = {
     AddArgs: "add",
@@ -15,15 +15,16 @@ NAMES = {
     RopeOutArgs: "rope_out",
     RopeBackwardArgs: "rope_backward",
 }
-ROTATION = RopeArgs(*[None] * 9, 0, "none", None, 1e-6, 0.0, False, False, False)
+ROTATION = RopeArgs(*[None] * 11, 0, "none", None, 1e-6, 0.0, False, False, False, 0, False, False)
 
 
 def rope_args(q, spec, **others):
     return ROTATION._replace(q=q, spec=spec, **others)
 
 
-def backward_args(args, q_grad, k_grad=None, output_mask=(True, False, False, False, False)):
-    return RopeBackwardArgs.of(args, [q_grad, k_grad], output_mask)
+def backward_args(args, q_grad, k_grad=None, wanted=("q",), v_grad=None):
+    mask = [name in wanted for name in RopeArgs._fields[:NUM_GRADIENTS]]
+    return RopeBackwardArgs.of(args, [q_grad, k_grad, v_grad], mask)
 
 
 def python_op(args):

@@ -26,19 +26,19 @@ FAULTS = [
     ("gradcheck", "pe_kernels/ops/rope/op.py", "not ctx.inverse", "True"),
     ("cpp", "csrc/torch/spec.cpp", "(halves + 1) >> 1", "(halves >> 30) << 29"),
     ("bad_arguments", "csrc/torch/rope_checks.cpp", "(is_packed || size_at", "(true || size_at"),
-    ("refuse_just", "pe_kernels/ops/rope/schema.py", "shared.append(where.batch)", "pass"),
+    ("refuse_just", "pe_kernels/ops/rope/checks.py", "shared.append(where.batch)", "pass"),
     ("cpp", "csrc/torch/tokens.cpp", "x.in_batch == x.heads * x.in_head", "true"),
     ("each_table", "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
-    ("cpp", "csrc/cpu/norm_rotate.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
+    ("cpp", "csrc/cpu/norm_tasks.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
     ("cpp", "csrc/cpu/norm_rotate.h", "tile.position_row(i));", "tile.position_row(0));"),
     ("cuda", "csrc/cuda/reduce.cuh", "= values[j];\n  sync_block();", "= values[j];"),
     ("cuda", "csrc/cuda/norm_tokens.cu", "sync_block();  // the previous", "// the previous"),
-    ("cuda", "csrc/cuda/norm_tokens.cu", "tokens, round == 0}", "tokens, true}"),
+    ("cuda", "csrc/cuda/norm_sweeps.cu", "own.weight_sums, round)", "own.weight_sums, false)"),
     ("cuda", "csrc/cuda/norm_tiling.h", "&& is_aligned(x.grad)", ""),
     ("cuda", "csrc/cuda/pairs.cuh", "width - apart - slice * V", "width - apart"),
     ("triton", "pe_kernels/ops/rope/triton/norm.py", "grad_offset += desc.grad_head", "pass"),
-    ("cpp", "csrc/torch/rope_launch.cpp", "? x.weight.strides[0] :", "? x.in.width() :"),
+    ("cpp", "csrc/torch/rope_launch.cpp", "? given.in.strides[0] :", "? width :"),
     ("cpp", "csrc/cpu/dropout.h", ">= threshold", "> threshold"),
     ("frequent", "csrc/cpu/embed_backward.h", "a.io, t) + first, width", "a.io, t), width"),
     ("cuda", "csrc/cuda/dropout.cuh", "index >> 35", "index >> 36"),
@@ -64,16 +64,29 @@ FAULTS = [
     ("misshapen", "csrc/torch/rope_angles.cpp", "(may_be_one && cos", "(true && cos"),
     ("cuda", "csrc/cuda/tensor_angles.cuh", "sin[V + i] = -first;", "sin[V + i] *= -1;"),
     ("cuda", "csrc/cuda/frequency_sums.cuh", "s, first_axis() + axis)", "s, axis)"),
-    ("cuda", "csrc/cuda/norm_tokens.cu", "own, !is_first_round)", "own, false)"),
+    ("cuda", "csrc/cuda/norm_tokens.cu", "round || t)", "t)"),
     ("cuda", "csrc/cuda/tiling.h", "while (g.angles.heads > 1 &&", "while (false &&"),
     ("triton", "pe_kernels/ops/rope/triton/angles.py", "(heads // angle_heads)", "heads"),
     ("triton", "pe_kernels/ops/rope/triton/frequencies.py", "exponent + 96", "exponent + 95"),
     ("reference", "pe_kernels/ops/rope/reference_angles.py", "+ carry.round().long()", ""),
+    ("cpp", "csrc/cpu/head_rows.h", "std::memset(out, 0, bytes);", ""),
+    ("cpp", "csrc/cpu/head_rows.h", "member(size ? range.h % size : 0)", "member(0)"),
+    ("cpp", "csrc/cpu/norm_rotate.h", "kCenter ? -means[row] : 0.0f", "0.0f"),
+    ("cpp", "csrc/cpu/norm_rotate.h", "ahead) - first, n)", "ahead), n)"),
+    ("cpp", "csrc/torch/rope_split.cpp", "part != kQueries || queries == 1", "part != kQueries"),
+    ("cpp", "pe_kernels/ops/rope/streams.py", "call.offset + start", "call.offset"),
+    ("cuda", "csrc/cuda/copy_heads.cu", "x.group ? h : 0", "0"),
+    ("cuda", "csrc/cuda/norm_row.cuh", "    subtract(first);", ""),
+    ("cuda", "csrc/cuda/norm_slices.cuh", "(x.grad ? stored : h)", "h"),
+    ("cuda", "csrc/cuda/norm_tokens.cu", "if (!kBackward) load(t + 1);", ""),
+    ("triton", "pe_kernels/ops/rope/triton/norm.py", "pair < WIDTH // 2", "pair <= WIDTH // 2"),
+    ("triton", "pe_kernels/ops/rope/triton/copy_heads.py", "sizes.group * 2", "sizes.group"),
 ]
 SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_embed_backward", "test_norm"]
 SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
 SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
 SUITE += ["ops/test_cpp_ops", "encodings/test_rotary_table", "encodings/test_learned_rotary"]
+SUITE += ["test_split"]
 
 
 def is_caught(folder, selection):

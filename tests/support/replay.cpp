@@ -117,18 +117,29 @@ void add_norm(std::vector<Buffer>* all, Norm& a) {
   const int64_t freq_row = 4 * a.g.axes * a.g.angles.pairs;
   all->push_back({&a.freq_grad, a.g.angles.heads * freq_row, true});
   for (NormTensor& x : a.tensors) {
-    const auto rows = [&](int64_t batch, int64_t seq, int64_t head) {
-      return extent(a.g.type, {{x.batch, batch}, {x.length, seq}, {x.heads, head}, {a.g.width, 1}});
+    const auto rows = [&](int64_t batch, int64_t seq, int64_t head, int64_t group) {
+      const Axis heads{stored_head(x.heads - 1, group) + 1, head};
+      return extent(a.g.type, {{x.batch, batch}, {x.length, seq}, heads, {a.g.width, 1}});
     };
-    all->insert(
-        all->end(),
-        {{&x.in, rows(x.in_batch, x.in_seq, x.in_head)},
-         {&x.grad, rows(x.grad_batch, x.grad_seq, x.grad_head)},
-         {&x.out, rows(x.out_batch, x.out_seq, x.out_head), true},
-         {&x.weight, extent(x.weight_type, {{x.weight_rows, x.weight_stride}, {a.g.width, 1}})},
-         {&x.weight_out, extent(x.weight_type, {{x.weight_rows * a.g.width, 1}}), true},
-         {&x.partials, 4 * x.partial_rows * a.g.width},
-         {&x.freq_partials, x.partial_rows * freq_row}});
+    all->insert(all->end(),
+                {{&x.in, rows(x.in_batch, x.in_seq, x.in_head, x.group)},
+                 {&x.grad, rows(x.grad_batch, x.grad_seq, x.grad_head, 0)},
+                 {&x.out, rows(x.out_batch, x.out_seq, x.out_head, x.grad ? x.group : 0), true},
+                 {&x.freq_partials, x.partial_rows * freq_row}});
+    for (NormParameter* each : {&x.weight, &x.bias}) {
+      all->insert(all->end(),
+                  {{&each->data, extent(each->type, {{each->rows, each->stride}, {a.g.width, 1}})},
+                   {&each->grad, extent(each->type, {{each->rows * a.g.width, 1}}), true},
+                   {&each->partials, 4 * x.partial_rows * a.g.width}});
+    }
+  }
+  for (HeadCopy& x : a.copies) {
+    const auto rows = [&](int64_t batch, int64_t seq, int64_t head, int64_t group) {
+      const Axis heads{stored_head(x.heads - 1, group) + 1, head};
+      return extent(a.g.type, {{x.batch, batch}, {x.length, seq}, heads, {a.g.width, 1}});
+    };
+    all->insert(all->end(), {{&x.in, rows(x.in_batch, x.in_seq, x.in_head, 0)},
+                             {&x.out, rows(x.out_batch, x.out_seq, x.out_head, x.group), true}});
   }
 }
 

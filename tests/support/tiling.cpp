@@ -27,7 +27,7 @@ static int encode(const Geometry& g, const Buffers& io, void*) {
 static int norm(const Norm& a, void*) {
   const NormTiling tiling = tile(a, kBusyThreads);
   last[0] = tiling.vectorized;
-  last[1] = tiling.by_tokens;
+  last[1] = tiling.kernel;
   last[2] = tiling.pairing;
   last[3] = tiling.work_items[0].rows_per_thread;
   return kOk;

@@ -2,13 +2,11 @@
 
 import contextlib
 import itertools
+import threading
 import types
-import warnings
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from pe_kernels.backends import use_backend
@@ -75,16 +73,17 @@ class Cache(Generic[Result]):
         entry = self._entries.get(key)
         if entry is None or not entry[1].is_current():
             # A new thread is free of the caller's modes, such as autocast, no_grad or a tracer.
-            with ThreadPoolExecutor(1) as thread:
-                entry = thread.submit(self._try, key).result()
-            store(self._entries, key, entry)
+            found: list[tuple[Result | str, Snapshot]] = []
+            thread = threading.Thread(target=lambda: found.append(self._try(key)))
+            thread.start()
+            thread.join()
+            store(self._entries, key, entry := found[0])
         return entry
 
     def _try(self, key: tuple[object, ...]) -> tuple[Result | str, Snapshot]:
         snapshot = Snapshot()
         try:
-            with use_backend("auto"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with use_backend("auto"):
                 return self._find(snapshot, *key), snapshot
         except Exception as error:  # whatever it is, the model's own code can still run
             return str(error), snapshot

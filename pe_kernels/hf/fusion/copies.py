@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pe_kernels.hf.fusion import purity, source, syntax
+from pe_kernels.hf.fusion import parts, purity, source, syntax
 from pe_kernels.hf.fusion.cache import Snapshot
 from pe_kernels.hf.fusion.rewrite import Rewriter
 
@@ -67,6 +67,7 @@ def make(
     imports = [each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom)]
     scope = syntax.Scope(tree, owner, plain.__code__.co_cellvars)
     inner = _take_inner_rotations(tree, scope, plain)
+    parts.merge(tree, scope)
     rewriter = Rewriter(tree, scope, leads_to_rotation)
     if not (rewriter.rotations or callees or to_processor):
         raise ValueError(NO_ROTATION)
@@ -131,8 +132,9 @@ def _site(
                 return getattr(importlib.import_module(path, scope.get("__package__")), name, None)
         return inner.get(name) or scope.get(name)
 
-    literals = {x.arg: x.value.value for x in call.keywords if isinstance(x.value, ast.Constant)}
-    count = len(call.args) + len(call.keywords) - len(literals)
+    keywords = [x for x in call.keywords if x.arg != parts.KEYWORD]
+    literals = {x.arg: x.value.value for x in keywords if isinstance(x.value, ast.Constant)}
+    count = len(call.args) + len(keywords) - len(literals)
     is_starred = any(isinstance(each, ast.Starred) for each in call.args)
     name_shown = name.removeprefix("_pe_inner_")
     return Site(name_shown, callee, None if is_starred else count, literals)  # type: ignore[arg-type]

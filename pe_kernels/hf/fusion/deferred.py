@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from pe_kernels.core import private
-from pe_kernels.hf.fusion.norm_check import Norm
+from pe_kernels.hf.fusion.norm_measure import Norm
 
 _HEADS = 2  # the dim that a token's channels are split into
 # For explain: the norms whose latest eager call was deferred in vain. A WeakSet is slower.
@@ -50,8 +50,10 @@ class NormCall:
     result: Tensor | None = None
     edits: int | None = None
 
-    def __init__(self, module: nn.Module, norm: Norm, weight: Tensor | None, x: Tensor) -> None:
-        self.module, self.norm, self.weight, self.x = module, norm, weight, x
+    def __init__(
+        self, module: nn.Module, norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> None:
+        self.module, self.norm, self.x, self.weight, self.bias = module, norm, x, weight, bias
         if not is_dynamo_compiling():
             self.edits = private.edit_count(x)
             if RAN_ALONE:
@@ -76,7 +78,8 @@ class Normed(Deferred):
     Args:
         raw: The norm's input, after the same changes.
         steps: Each change, as a method's name and arguments.
-        heads: The dim of ``raw`` that shares the mean with its last, once that has been split.
+        heads: The dim of ``raw`` that has the heads, if they share the mean or have weights of
+            their own.
     """
 
     def __init__(

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from pe_kernels.backends import state
-from pe_kernels.core import private
+from pe_kernels.core.spec import field
 from pe_kernels.hf.fusion.deferred import Deferred, Normed, Streams, real
+from pe_kernels.hf.fusion.norm_measure import Norm
+from pe_kernels.ops.rope import joined, streams
 from pe_kernels.ops.rope.op import ROPE
-from pe_kernels.ops.rope.out import rope_out
+from pe_kernels.ops.rope.schema import RopeArgs
 
 Tables = tuple[Tensor, Tensor]
 Step = Callable[..., Tables]
@@ -38,6 +39,15 @@ ENTRIES: list[Step | None] = [
     lambda cos, sin: (cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]),
     lambda cos, sin: (cos[..., 0::2], sin[..., 1::2]),
 ]
+
+
+def _shared_by_a_launch(norm: Norm) -> tuple[Any, ...]:
+    return norm.eps, norm.weight_offset, norm.center, norm.head_dim
+
+
+def starts_at_zero(plan: "Plan") -> bool:
+    """Whether it would also do for inputs with further channels, which it leaves as they are."""
+    return not (plan.unzips or plan.splits_heads) and field(plan.spec, "start") == 0
 
 
 def add_batch(cos: Tensor, sin: Tensor) -> Tables:
@@ -84,47 +94,47 @@ class Plan:
     def _are_alike(self, q: Any, k: Any) -> bool:
         if not isinstance(q, Deferred):
             return not isinstance(k, Deferred)
+        if type(q) is Streams and type(k) is Streams and len(q.parts) == len(k.parts):
+            are_alike = all(map(self._are_alike, q.parts, k.parts))
+            return are_alike and q.can_fuse(self.seq_dim) and k.can_fuse(self.seq_dim)
         if type(q) is not Normed or type(k) is not Normed or q.heads != k.heads:
             return False
-        first, second = q.call.norm, k.call.norm
-        is_same = first.eps == second.eps and first.weight_offset == second.weight_offset
+        a, b = q.call.norm, k.call.norm
+        is_same = _shared_by_a_launch(a) == _shared_by_a_launch(b)
         return is_same and q.can_fuse(self.seq_dim) and k.can_fuse(self.seq_dim)
 
     def _one(self, x: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(x, Deferred) and not x.can_fuse(self.seq_dim):
             x = x.real()
-        if not isinstance(x, Streams):
-            return self._launch(x, None, cos, sin, dtype)[0]  # type: ignore[no-any-return]
-        lengths, dim = [each.shape[x.along] for each in x.parts], cos.dim() - 2
-        if x.along == 0 and cos.dim() == 3:  # the sequence comes before the batch
-            dim = 0
-        streams = list(zip(x.parts, cos.split(lengths, dim), sin.split(lengths, dim), strict=True))
-        if torch.is_grad_enabled() or is_compiling() or private.may_be_transformed(x.raw):
-            return torch.cat([self._one(*each, dtype) for each in streams], x.along)
-        whole = x.raw.new_empty(x.shape, dtype=dtype)
-        for (part, *table), out in zip(streams, whole.split(lengths, x.along), strict=True):
-            norm = part.call.norm
-            options = (part.call.weight, None, norm.eps, norm.weight_offset, part.heads is not None)
-            angles: Any = (None, *table)
-            rope_out(part.raw.to(dtype), None, self.spec, None, 0, x.along, out, options, angles)
-        return whole
+        return self._launch(x, None, cos, sin, dtype)[0]  # type: ignore[no-any-return]
 
     def _launch(self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Any:
-        """The checks of the public functions would add a third to a decoding step's call."""
-        q_weight = k_weight = None
-        seq_dim, options = self.seq_dim, (0.0, 0.0, False, False)
+        if type(q) is not Streams:
+            return ROPE.run(self._call(q, k, cos, sin, dtype))
+        parts = zip(q.parts, [None] * len(q.parts) if k is None else k.parts, strict=True)
+        calls = [RopeArgs(*self._call(a, b, cos, sin, dtype)) for a, b in parts]
+        return joined.run(streams.placed("q", calls))
+
+    def _call(
+        self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype
+    ) -> tuple[Any, ...]:
+        """The op's arguments. The checks of the public functions would slow a decoding step."""
+        q_weight = k_weight = q_bias = k_bias = None
+        seq_dim, options = self.seq_dim, (0.0, 0.0, False, False, False)
         if isinstance(q, Normed):
-            if q.heads is not None and seq_dim is None:
-                seq_dim = 3 - q.heads
-            norm = q.call.norm
-            options = (norm.eps, norm.weight_offset, q.heads is not None, True)
-            q, q_weight = q.raw, q.call.weight
+            call, heads = q.call, q.heads
+            if heads is not None and seq_dim is None:
+                seq_dim = 3 - heads
+            norm = call.norm
+            across_heads = heads is not None and not norm.heads
+            options = (norm.eps, norm.weight_offset, across_heads, True, norm.center)
+            q, q_weight, q_bias = q.raw, call.weight, call.bias
             if k is not None:
-                k, k_weight = k.raw, k.call.weight
+                k, k_weight, k_bias = k.raw, k.call.weight, k.call.bias
         # Where the model's result is wider than its input, as under autocast, so is ours.
         q = q if q.dtype == dtype else q.to(dtype)
         k = k if k is None or k.dtype == dtype else k.to(dtype)
-        return ROPE.run((
-            q, k, q_weight, k_weight, None, cos, sin, None, None, 0, self.spec, seq_dim,
-            *options, False, state.choice,
-        ))  # fmt: skip
+        return (
+            q, k, q_weight, k_weight, q_bias, k_bias, None, cos, sin, None, None, 0, self.spec,
+            seq_dim, *options, 0, False, False, state.choice,
+        )  # fmt: skip

@@ -20,7 +20,10 @@ MAX_NUMBER = 5
 _PURE_PACKAGES = ("torch", "einops", "math", "builtins")
 _MODEL_PACKAGES = ("transformers", "diffusers")
 # What torch keeps of its own: modes, defaults and random numbers.
-_STATE = re.compile(r"is_\w+_enabled|get_(default|autocast)_\w+|requires_grad|rand\w*|dropout")
+_STATE = re.compile(
+    r"is_\w+_enabled|get_(default|autocast)_\w+|requires_grad"
+    r"|rand\w*|dropout|bernoulli_?|normal_?|uniform_"
+)
 _CONSTANTS = (int, float, str, type(None), torch.dtype, types.EllipsisType)
 
 

@@ -1,7 +1,9 @@
 """What the copy of an attention's code calls. All that was not checked runs as it was written."""
 
+import dataclasses
 import functools
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -9,14 +11,17 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from pe_kernels.core import private, symbols
-from pe_kernels.hf.fusion import cache, copies, deferred, forms
+from pe_kernels.hf.fusion import cache, copies, deferred, forms, parts, plans
 from pe_kernels.hf.fusion.cache import Cache
-from pe_kernels.hf.fusion.norm_check import norm_of
+from pe_kernels.hf.fusion.norm_check import norm_of, parameter
 from pe_kernels.hf.fusion.plans import Plan
 from pe_kernels.hf.fusion.rotation_check import PLANS
 
+_HOOKED = "it has a hook or another forward"
 # The entries of PLANS by a call's own sizes, which are quicker to look up.
 _recent: dict[Any, tuple[Plan | str, cache.Snapshot]] = {}
+# The norms that the latest forward pass of training has called at once.
+_called: set["weakref.ref[Any]"] = set()
 
 
 def function_of(callee: Any) -> tuple[Any, Any]:
@@ -40,28 +45,93 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def defer(attention: Any, module: Any, x: Any) -> Any:
     """Calls the norm ``module``, or leaves that to the rotation."""
+    if is_compiling() or not torch.is_grad_enabled():
+        # A hook could keep x and write to it while we wait. Only eager training would notice.
+        waiting = None if private.has_watched_child(attention) else _waiting(module, x)
+    elif private.is_in_backward():  # a checkpoint is run again, and must keep what it did
+        waiting = None if weakref.ref(module) in _called else _waiting(module, x)
+    elif (waiting := _waiting(module, x)) is None:
+        _called.add(weakref.ref(module, _called.discard))
+    elif _called:
+        _called.discard(weakref.ref(module))
+    return module(x) if waiting is None else waiting
+
+
+def _waiting(module: Any, x: Any) -> deferred.Normed | None:
     shape: Any = x.shape if type(x) is Tensor or forms.is_plain(x) else ()
-    # Under jit.trace, a size is a tensor. A hook could keep x, and write to it while we wait.
-    if len(shape) > 1 and type(shape[-1]) is int and not private.has_watched_child(attention):
-        norm = norm_of(module, len(shape), shape[-1], x.dtype)
-        if not isinstance(norm, str):
-            weight = None if norm.weight is None else module._parameters[norm.weight]
-            if type(weight) is nn.Parameter or weight is None or forms.is_plain(weight):
-                return deferred.Normed(deferred.NormCall(module, norm, weight, x), x)
-    return module(x)
+    if len(shape) < 2 or type(shape[-1]) is not int:  # under jit.trace, a size is a tensor
+        return None
+    norm = norm_of(module, len(shape), shape[-1], x.dtype)
+    if isinstance(norm, str) or (norm.heads and shape[norm.head_dim] != norm.heads):
+        return None
+    weight = None if norm.weight is None else parameter(module, norm, norm.weight)
+    bias = None if norm.bias is None else parameter(module, norm, norm.bias)
+    for each in (weight, bias):
+        if not (each is None or type(each) is nn.Parameter or forms.is_plain(each)):
+            return None
+    return deferred.Normed(deferred.NormCall(module, norm, x, weight, bias), x, (), norm.head_dim)
 
 
 def rotate(module: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if parts.KEYWORD in kwargs:
+        return _rotate_part(module, callee, args, kwargs, *kwargs.pop(parts.KEYWORD))
     if type(callee) is functools.partial:
         callee, args, kwargs = callee.func, (*callee.args, *args), {**callee.keywords, **kwargs}
     tensors: list[Any] = []
     is_traced = is_compiling()
     plan = plan_for(callee, args, kwargs, tensors, is_traced)
     if not is_traced:
-        getattr(module, "__dict__", {}).get("_pe", {})[callee] = plan  # for explain
+        latest = getattr(module, "__dict__", {}).get("_pe", {})
+        if latest.get(callee) is _HOOKED and private.is_in_backward():  # as in defer
+            plan = _HOOKED
+        latest[callee] = plan  # for explain
     if isinstance(plan, str):  # there may be a plain rotation inside
         return call(callee, *[deferred.real(each) for each in args], **kwargs)
     return plan.run(tensors)
+
+
+def _rotate_part(
+    module: Any, callee: Any, args: Any, kwargs: dict[str, Any], kind: str, edge: Any, count: int
+) -> Any:
+    """For the code that ``parts`` has merged."""
+    wholes, rest = args[:count], args[count:]
+    all_of = slice(None)
+    index: Any = (
+        (..., slice(edge)) if kind == parts.CHANNELS else (all_of, all_of, slice(edge, None))
+    )
+    tensors: list[Any] = []
+    plan: Plan | str = "the model's own code puts the part back"
+    if all(
+        type(x) is deferred.Normed or (kind == parts.CHANNELS and forms.is_plain(x)) for x in wholes
+    ):
+        cut = [
+            x[index] if isinstance(x, Tensor) else deferred.Normed(x.call, x.raw[index])
+            for x in wholes
+        ]
+        plan = plan_for(callee, (*cut, *rest), kwargs, tensors, is_compiling())
+    if (
+        isinstance(plan, Plan)
+        and plan.inputs == slice(count)
+        and plan.nones == (() if count > 1 else None)
+    ):
+        tensors[:count], dtypes = wholes, tuple([x.dtype for x in wholes])
+        if kind == parts.CHANNELS:
+            fits = plan.dtypes == dtypes and plans.starts_at_zero(plan)
+        else:
+            fits = plan.seq_dim == 2 and len(cut[0].shape) == 4 and not plan.unzips
+            plan = dataclasses.replace(plan, skips_prefix=True, dtypes=dtypes)
+        if fits:
+            if not is_compiling():
+                getattr(module, "__dict__", {}).get("_pe", {})[callee] = plan
+            return plan.run(tensors)
+    wholes = [deferred.real(each) for each in wholes]
+    rotated = rotate(module, callee, *[x[index] for x in wholes], *rest, **kwargs)
+    if kind == parts.TOKENS:
+        wholes[0][index] = rotated
+        return wholes[0]
+    both = zip([rotated] if count == 1 else rotated, wholes, strict=True)
+    results = [torch.cat((y, x[..., edge:]), dim=-1) for y, x in both]
+    return results[0] if count == 1 else results
 
 
 def plan_for(
@@ -72,7 +142,7 @@ def plan_for(
         if not (isinstance(callee, nn.Module) and hasattr(type(callee), "kernel_layer_name")):
             return "it is no plain function"
         if not private.is_untouched(callee, (type(callee).forward,)):
-            return "it has a hook or another forward"
+            return _HOOKED
         callee = type(callee).forward
     if symbols.in_jit_trace():
         return "jit.trace records the model's own code"

@@ -166,13 +166,17 @@ class Mesh:
         stride = layouts.dense_strides(shape, order)
         return DTensor.from_local(local, self._mesh, placements, shape=size, stride=stride)
 
-    def wrap_like(self, local: Tensor, split: Split, x: Tensor) -> Tensor:
+    def wrap_like(
+        self, local: Tensor, split: Split, x: Tensor, shape: Sequence[int] | None = None
+    ) -> Tensor:
         """The output for the input ``x``. A collective may have changed its order in memory."""
-        return self.wrap(layouts.in_order_of(x, local), split, x.shape, layouts.memory_order(x))
+        local, order = layouts.in_order_of(x, local), layouts.memory_order(x)
+        return self.wrap(local, split, x.shape if shape is None else shape, order)
 
-    def wrap_nothing(self, split: Split, x: Tensor) -> Tensor:
+    def wrap_nothing(self, split: Split, x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """The same on a rank that is outside the mesh."""
-        return self.wrap(self.unwrap(x).clone(), split, x.shape, layouts.memory_order(x))
+        local, order = self.unwrap(x).clone(), layouts.memory_order(x)
+        return self.wrap(local, split, x.shape if shape is None else shape, order)
 
     def respread(self, x: Tensor, split: Split) -> DTensor:
         assert isinstance(x, DTensor)

@@ -44,8 +44,10 @@ def strides_like(x: Tensor) -> tuple[int, ...]:
     return dense_strides(x.shape, memory_order(x))
 
 
-def empty_like(x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, strides_like(x))
+def empty_like(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """With other sizes, if ``shape`` is given."""
+    shape = x.shape if shape is None else shape
+    return x.new_empty_strided(shape, dense_strides(shape, memory_order(x)))
 
 
 def has_dense_channels(x: Tensor) -> bool:

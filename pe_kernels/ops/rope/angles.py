@@ -87,26 +87,26 @@ def _check_table(args: "RopeArgs", cos: Tensor, sin: Tensor) -> None:
             f"sin must have the shape of cos, {tuple(cos.shape)}, got {tuple(sin.shape)}"
         )
     dim = parse(args.spec).dim
-    for name, x, _ in args.inputs():
-        wrong = f"for {name} of shape {tuple(x.shape)}, got {tuple(cos.shape)}"
+    for each in args.inputs():
+        wrong = f"for {each.name} of shape {each.shape}, got {tuple(cos.shape)}"
         if cos.dim() and cos.shape[-1] not in (dim, dim // 2):
             raise ValueError(
                 f"cos and sin must end in {dim} entries, one for each channel that rotates, or in "
                 f"{dim // 2}, one for each pair, {wrong}; pass dim= and start= to rotate only some"
             )
-        if not _table_fits(args, cos, x):
+        if not _table_fits(args, cos, each.shape):
             raise ValueError(
                 "cos and sin must be over the sequence, or over batch and sequence, or have the "
                 f"input's rank and broadcast, with seq_dim={args.seq_dim} {wrong}"
             )
 
 
-def _table_fits(args: "RopeArgs", cos: Tensor, x: Tensor) -> bool:
-    if cos.dim() not in (2, 3, x.dim()) or cos.dim() > x.dim():
+def _table_fits(args: "RopeArgs", cos: Tensor, shape: Sequence[int]) -> bool:
+    if cos.dim() not in (2, 3, len(shape)) or cos.dim() > len(shape):
         return False
     whole = None if table_broadcasts(args) else Tokens.of_rows(args.q, args).seq
     return not any(
-        symbols.holds(size != x.shape[dim]) and (dim == whole or symbols.holds(size != 1))
+        symbols.holds(size != shape[dim]) and (dim == whole or symbols.holds(size != 1))
         for size, dim in zip(cos.shape, table_dims(args), strict=False)
     )
 
@@ -127,7 +127,8 @@ def _check_frequencies(args: "RopeArgs", frequencies: Tensor) -> None:
         allowed = f"({pairs},) or (heads, {pairs})" if axes is None else f"({axes}, heads, {pairs})"
         raise ValueError(f"frequencies must have shape {allowed}, got {shape}")
     heads, dim = frequency_heads(frequencies), frequency_head_dim(args)
-    for name, x, _ in args.inputs():
+    for x in args.inputs():
+        name = x.name
         if x.shape[-1] > MAX_NORM_CHANNELS:
             raise ValueError(
                 f"{name} must have at most {MAX_NORM_CHANNELS} channels for a LearnedRotary, "

@@ -1,13 +1,15 @@
 """``rope`` and ``rope_out`` on DTensors."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from pe_kernels.ops.common.dtensor import Mesh, Split
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import angles, overlap
+from pe_kernels.ops.rope import angles, joined, overlap
 from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, pair
 
 
@@ -15,7 +17,25 @@ def rope(*values: Any) -> Outputs:
     args = RopeArgs(*values)
     mesh = Mesh(args.data(), args, cos=args.cos, sin=args.sin)
     args.check()  # on global shapes, so that every rank raises alike
-    return pair(_rope(args, mesh))
+    return pair(_rope(args, mesh)[:2])
+
+
+def split(*values: Any) -> tuple[Tensor, ...]:
+    """``rope`` of a fused projection, with its v."""
+    args = RopeArgs(*values)
+    mesh = Mesh(args.data(), args, cos=args.cos, sin=args.sin)
+    args.check()
+    return tuple(_rope(args, mesh))
+
+
+def in_whole_groups(qkv: Any, groups: int) -> Tensor:
+    """Gathers the channels of a fused projection, unless each shard of them is whole groups."""
+    assert isinstance(qkv, DTensor)
+    cuts = [getattr(each, "dim", None) == qkv.dim() - 1 for each in qkv.placements]
+    if groups % math.prod([qkv.device_mesh.size(n) for n, x in enumerate(cuts) if x]) == 0:
+        return qkv
+    placements = [Replicate() if x else each for x, each in zip(cuts, qkv.placements, strict=True)]
+    return qkv.redistribute(qkv.device_mesh, placements)
 
 
 def rope_out(*values: Any) -> None:
@@ -33,13 +53,18 @@ def rope_out(*values: Any) -> None:
 
 def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
     inputs = args.inputs()
-    split, *k_split = (mesh.split(x, Tokens.of_rows(x, args)) for _, x, _ in inputs)
-    if k_split and (k_split != [split] or _cuts_a_group(args, mesh, split)):
+    split, *k_split = (mesh.split(each.x, Tokens.of_rows(each.x, args)) for each in inputs)
+    heads, shapes = angles.head_dim(args), args.output_shapes()
+    sources = [args.q] * 3 if args.key_heads else [each.x for each in inputs]
+    if args.key_heads:
+        groups = args.key_heads if args.grouped else 1
+        if groups % mesh.count_shards(split, heads) != 0 or _cuts_a_group(args, mesh, split):
+            split = [None if dim == heads else dim for dim in split]
+    elif k_split and (k_split != [split] or _cuts_a_group(args, mesh, split)):
         return [y for each in args.apart() for y in _rope(each, mesh)]
     if mesh.holds_nothing:
-        return [mesh.wrap_nothing(split, x) for _, x, _ in inputs]
+        return [mesh.wrap_nothing(split, *each) for each in zip(sources, shapes, strict=True)]
     # A mean across heads needs them all. Each rank then keeps its own again.
-    heads = angles.head_dim(args)
     whole = [None if args.across_heads and dim == heads else dim for dim in split]
     if args.cos is None or args.sin is None:
         local = mesh.localize(Tokens.of_rows(args.q, args), whole)
@@ -52,13 +77,19 @@ def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
     if args.frequencies is not None:
         local["frequencies"] = _local_frequencies(args, args.frequencies, mesh, whole)
     for name, each in zip("qk", inputs, strict=False):
-        local[name] = mesh.local(each.x, whole, range(each.x.dim()))
-        local[f"{name}_weight"] = _local_weight(each, heads, mesh, whole)
-    outputs = torch.ops.pe_kernels.rope.default(*args._replace(**local))
-    return [
-        mesh.respread(mesh.wrap_like(y, whole, x), split)
-        for (_, x, _), y in zip(inputs, given(outputs), strict=True)
+        if getattr(args, name) is not None:
+            local[name] = mesh.local(each.x, whole, range(each.x.dim()))
+        local[f"{name}_weight"] = _local_parameter(each, each.weight, heads, mesh, whole)
+        local[f"{name}_bias"] = _local_parameter(each, each.bias, heads, mesh, whole)
+    own = args._replace(**local, key_heads=args.key_heads // mesh.count_shards(whole, heads))
+    outputs = (
+        joined.run([own]) if args.key_heads else given(torch.ops.pe_kernels.rope.default(*own))
+    )
+    wrapped = [
+        mesh.wrap_like(y, whole, x, shape)
+        for y, x, shape in zip(outputs, sources, shapes, strict=True)
     ]
+    return [mesh.respread(y, split) for y in wrapped]
 
 
 def _cuts_a_group(args: RopeArgs, mesh: Mesh, split: Split) -> bool:
@@ -78,14 +109,17 @@ def _local_frequencies(args: RopeArgs, frequencies: Tensor, mesh: Mesh, split: S
     return each.narrow(-2, *mesh.span(args.q.shape[dim], split, dim))
 
 
-def _local_weight(each: Input, heads: int, mesh: Mesh, split: Split) -> Tensor | None:
-    weight, shape = each.weight, each.x.shape
+def _local_parameter(
+    each: Input, weight: Tensor | None, heads: int, mesh: Mesh, split: Split
+) -> Tensor | None:
+    """A weight or a bias."""
+    shape = each.shape
     if weight is None:
         return None
     if weight.dim() == 2 and heads in mesh.shards(weight, (heads,)):
         return mesh.local(weight, split, (heads,))
     whole = mesh.local(weight, split, ())
-    if not each.has_weight_per_head:
+    if not each.goes_by_head(weight):
         return whole
     # A replicated weight gets a partial gradient. A flat one's shards need not end where heads do.
     return whole.reshape(shape[heads], shape[-1]).narrow(0, *mesh.span(shape[heads], split, heads))

@@ -15,8 +15,8 @@ from pe_kernels import backends
 from pe_kernels.core import checks, private, private_compile, symbols
 from pe_kernels.core.spec import parse, without_start
 from pe_kernels.ops.common.op import Op
-from pe_kernels.ops.rope import op, overlap, rearrange, reference
-from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeOutArgs, given
+from pe_kernels.ops.rope import op, overlap, projection, rearrange, reference
+from pe_kernels.ops.rope.schema import OUT_SCHEMA, RopeArgs, RopeOutArgs, given
 
 
 @fx.wrap
@@ -30,30 +30,43 @@ def rope_out(
     if out is None:  # FX knows that only when the graph runs
         return op.rope(q, k, spec, positions, offset, seq_dim, norm, angles)
     *values, backend = op.from_user(q, k, spec, positions, offset, seq_dim, norm, angles)
-    if k is not None and not isinstance(out, (tuple, list)):
-        raise checks.wrong_type("out", out, "a pair of tensors if k is given")
-    outs: list[Any] = [out] if k is None else list(out)
-    if k is not None and len(outs) != 2:
-        raise ValueError(f"out must hold two tensors if k is given, got {len(outs)}")
+    outs: list[Any] = [out] if k is None else list(out) if isinstance(out, (tuple, list)) else []
+    if len(outs) != 1 + (k is not None) or not (
+        isinstance(outs[0], Tensor) and isinstance(outs[-1], Tensor)
+    ):
+        outputs_from_user(out, k is not None)  # raises
     is_plain = not torch.compiler.is_compiling()
     for name, each in zip(("out",) if k is None else ("out[0]", "out[1]"), outs, strict=True):
-        if not isinstance(each, Tensor):
-            raise checks.wrong_type(name, each, "a tensor")
         if is_plain and each.is_neg():
             raise ValueError(f"{name} must not be a lazily negated view, got one")
         is_plain = is_plain and type(each) is Tensor and not each.requires_grad
         is_plain = is_plain and (torch.is_inference_mode_enabled() or not each.is_inference())
     if is_plain:
-        ROPE_OUT.run((*values, outs, backend))
+        ROPE_OUT.run((*values, False, outs, backend))
     else:
-        ROPE_OUT.dispatch(RopeOutArgs._make((*values, outs, backend)))
+        ROPE_OUT.dispatch(RopeOutArgs._make((*values, False, outs, backend)))
     return outs[0] if k is None else (outs[0], outs[1])
+
+
+def outputs_from_user(out: Any, has_k: bool) -> list[Tensor]:
+    if not has_k:
+        return [checks.tensor("out", out)]
+    if not isinstance(out, (tuple, list)):
+        raise checks.wrong_type("out", out, "a pair of tensors if k is given")
+    if len(out) != 2:
+        raise ValueError(f"out must hold two tensors if k is given, got {len(out)}")
+    return [checks.tensor("out[0]", out[0]), checks.tensor("out[1]", out[1])]
+
+
+def results(args: RopeArgs) -> list[Tensor]:
+    """What ``rope_out`` would write, by ``rope`` and a view."""
+    return given(op.ROPE.run(args)) + projection.values(args)
 
 
 class RopeOut(Op[RopeOutArgs, None]):
     def __init__(self) -> None:
         super().__init__(
-            "pe_kernels.ops.rope",
+            op.PACKAGE,
             OUT_SCHEMA,
             RopeOutArgs,
             reference.rope_out,
@@ -74,7 +87,7 @@ class RopeOut(Op[RopeOutArgs, None]):
         overlap.refuse_gradient(args.named_tensors())
         with symbols.reading_sizes():
             self._fake(args)
-        _copy(args.out, given(op.ROPE.run(args.rope)))
+        _copy(args.out, results(args.rope))
 
     def _fake(self, args: RopeOutArgs) -> None:
         super()._fake(args)
@@ -103,7 +116,7 @@ class RopeOut(Op[RopeOutArgs, None]):
 
     def _compute_and_copy(self, args: RopeOutArgs) -> None:
         self._fake(args)
-        _copy(args.out, given(op.ROPE.run(args.rope)))
+        _copy(args.out, results(args.rope))
 
     def _compute(self, args: RopeOutArgs) -> None:
         self._check_real(args)
@@ -150,16 +163,16 @@ def _may_be_misplaced(out: Tensor) -> bool:
     return base is not None and not symbols.always_holds(base.storage_offset() == 0)
 
 
-def _copy(outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    for out, y in zip(outs, results, strict=True):
+def _copy(outs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for out, y in zip(outs, values, strict=True):
         out.copy_(y)
 
 
 def _jagged(args: RopeOutArgs) -> None:
     """Jagged tensors may have to be rearranged, so the results are computed first and copied."""
     overlap.refuse_gradient(args.named_tensors())
-    results = given(op.ROPE.run(args.rope))
-    for (name, out), y in zip(args.outputs().items(), results, strict=True):
+    found = results(args.rope)
+    for (name, out), y in zip(args.outputs().items(), found, strict=True):
         checks.dtype(f"the dtype of {name}", out.dtype, (y.dtype,))
         if out.layout != y.layout or out.shape != y.shape:
             raise ValueError(
@@ -169,8 +182,8 @@ def _jagged(args: RopeOutArgs) -> None:
     if not torch.compiler.is_dynamo_compiling():
         named = args.named_tensors().items()
         dense = {name: x.values() if x.is_nested else x for name, x in named if x is not None}
-        overlap.check_traced(dense, len(results))
-    _copy(args.out, results)
+        overlap.check_traced(dense, len(found))
+    _copy(args.out, found)
 
 
 ROPE_OUT = RopeOut()

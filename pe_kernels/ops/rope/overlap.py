@@ -68,11 +68,12 @@ def _check(given: dict[str, Tensor], addresses: list[int], outputs: int) -> list
             if j <= i or out is None or other is None:
                 continue
             distance = addresses[j] - addresses[i]
-            if j == i + outputs and distance == 0 and out == other:
+            own = next((x for x in names[i + outputs :][:1] if x in ("x", "q", "k")), None)
+            if names[j] == own and distance == 0 and out == other:
                 in_place[i] = True
             elif -other.size < distance < out.size and footprints.overlap(out, other, distance):
                 raise ValueError(
-                    f"{names[i]} must be {names[i + outputs]} itself or overlap no other "
+                    f"{names[i]} must {f'be {own} itself or ' if own else ''}overlap no other "
                     f"argument, got one that overlaps {names[j]}"
                 )
     return in_place

@@ -9,6 +9,7 @@ from pe_kernels.ops.common import layouts, ranks
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope.angles import table_broadcasts
 from pe_kernels.ops.rope.schema import (
+    FREQUENCIES,
     Gradients,
     Outputs,
     RopeArgs,
@@ -37,8 +38,8 @@ def out(args: RopeOutArgs, kernel: Callable[[RopeOutArgs], None]) -> None:
         return None
     merged, heads = _merge_heads(args.rope, args.out)
     outs = [
-        each.merge(own) if each.merges_to_a_view() else layouts.empty_like(x)
-        for each, own, (_, x, _) in zip(heads, args.out, merged.inputs(), strict=True)
+        each.merge(own) if each.merges_to_a_view() else layouts.empty_like(x.x)
+        for each, own, x in zip(heads, args.out, merged.inputs(), strict=True)
     ]
     kernel(RopeOutArgs.of(merged, outs))
     for each, own, y in zip(heads, args.out, outs, strict=True):
@@ -49,18 +50,16 @@ def out(args: RopeOutArgs, kernel: Callable[[RopeOutArgs], None]) -> None:
 def backward(args: RopeBackwardArgs, kernel: Callable[[RopeBackwardArgs], Gradients]) -> Gradients:
     if args.q.dim() <= ranks.MAX_DIMS:
         return kernel(args)
-    call, mask = args.rope, args.output_mask
+    call, mask, grads = args.rope, args.output_mask, given((args.q_grad, args.k_grad))
     if _must_part(call):
+        masks = [[x for wanted in mask[n:FREQUENCIES:2] for x in (wanted, False)] for n in (0, 1)]
         of_q, of_k = (
-            backward(
-                RopeBackwardArgs.of(each, [grad], (mask[n], False, mask[2 + n], False, False)),
-                kernel,
-            )
-            for n, (each, grad) in enumerate(zip(call.apart(), args.grads(), strict=True))
+            backward(RopeBackwardArgs.of(each, [grad], [*own, False]), kernel)[:FREQUENCIES:2]
+            for each, grad, own in zip(call.apart(), grads, masks, strict=True)
         )
-        return of_q[0], of_k[0], of_q[2], of_k[2], None
+        return (*(x for both in zip(of_q, of_k, strict=True) for x in both), None)
     merged, heads = _merge_heads(call, [each.x for each in call.inputs()])
-    grads = [each.merge(grad) for each, grad in zip(heads, args.grads(), strict=True)]
+    grads = [each.merge(grad) for each, grad in zip(heads, grads, strict=True)]
     found = kernel(RopeBackwardArgs.of(merged, grads, mask))
     of_inputs = (None if y is None else heads[n].restore(y) for n, y in enumerate(found[:2]))
     return (*of_inputs, *found[2:])

@@ -1,5 +1,7 @@
 """The rotation, the norm and their gradients, in torch's own ops."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,9 +10,14 @@ from pe_kernels.core import symbols
 from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops.common import layouts, reference
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import reference_angles
+from pe_kernels.ops.rope import projection, reference_angles
 from pe_kernels.ops.rope.angles import head_dim
 from pe_kernels.ops.rope.schema import (
+    BIAS,
+    FREQUENCIES,
+    INPUT,
+    NUM_GRADIENTS,
+    WEIGHT,
     Gradients,
     Input,
     Outputs,
@@ -23,45 +30,69 @@ from pe_kernels.ops.rope.schema import (
 
 
 def rope(args: RopeArgs) -> Outputs:
-    inputs, rows = args.inputs(), []
-    for each in inputs:
+    likes = [each.x for each in args.inputs()]
+    args, rows = projection.unfused(args) if args.key_heads else args, []
+    for each in args.inputs():
         x = each.x.to(args.working_dtype)
-        rows.append(_weighted(args, each, x * _inv_rms(args, x)) if args.norm else x)
-    rows = _rotate(args, rows, args.inverse)
-    both = zip(inputs, rows, strict=True)
-    return pair([layouts.in_order_of(x, y.to(x.dtype)) for (_, x, _), y in both])
+        if args.norm:
+            x = _centered(args, x)
+            x = _affine(args, each, x * _inv_rms(args, x))
+        rows.append(x if args.norm or args.spec != NONE else x.clone())
+    both = zip(likes, _rotate(args, rows, args.inverse), strict=True)
+    return pair([layouts.in_order_of(x, y.to(x.dtype)) for x, y in both])
 
 
 def rope_out(args: RopeOutArgs) -> None:
-    for out, y in zip(args.out, given(rope(args.rope)), strict=True):
+    for out, y in zip(args.out, given(rope(args.rope)) + projection.values(args.rope), strict=True):
         out.copy_(y)
 
 
 def rope_backward(backward: RopeBackwardArgs) -> Gradients:
-    """With ``g`` inversely rotated, ``r`` the inverse RMS and ``n = x * r``, an input's gradient is
-    ``r * (w * g - n * mean(w * g * n))``, and a weight's is the sum of ``g * n``. For a pair
-    ``(u, v)`` of ``w * n``, the gradient of its angle is ``u * g_v - v * g_u``.
-    """
     args, mask = backward.rope, backward.output_mask
-    found: list[Tensor | None] = [None] * 5
+    grads = list(backward.grads().values())
+    if not args.key_heads:
+        return _gradients(args, grads, mask)
+    found = _gradients(projection.unfused(args), grads, [mask[INPUT], mask[INPUT], *mask[WEIGHT:]])
+    if not mask[INPUT]:
+        return found
+    both = zip((*found[:WEIGHT], backward.v_grad), args.output_shapes(), strict=True)
+    parts = [args.q.new_zeros(shape) if x is None else x for x, shape in both]
+    return (layouts.in_order_of(args.q, projection.fuse(args, parts)), None, *found[WEIGHT:])
+
+
+def _gradients(args: RopeArgs, grads: Sequence[Tensor | None], mask: Sequence[bool]) -> Gradients:
+    """With ``g`` inversely rotated, ``r`` the inverse RMS and ``n = x * r``, an input's gradient is
+    ``r * (w * g - n * mean(w * g * n))``. For LayerNorm, ``x`` and the first ``w * g`` are centred.
+    A weight's is the sum of ``g * n``, and a bias's that of ``g``. For a pair ``(u, v)`` of
+    ``w * n + b``, the gradient of its angle is ``u * g_v - v * g_u``.
+    """
+    found: list[Tensor | None] = [None] * NUM_GRADIENTS
+    used = [(n, each) for n, each in enumerate(args.inputs()) if grads[n] is not None]
+    rotated = _rotate(args, [x.to(args.working_dtype) for x in given(grads[:2])], inverse=True)
     sums = []
-    grads = _rotate(args, [grad.to(args.working_dtype) for grad in backward.grads()], inverse=True)
-    for n, (each, grad) in enumerate(zip(args.inputs(), grads, strict=True)):
-        x = each.x.to(args.working_dtype)
+    for (n, each), grad in zip(used, rotated, strict=True):
+        x = _centered(args, each.x.to(args.working_dtype))
         r = _inv_rms(args, x) if args.norm else x.new_ones(())
         normed = x * r
-        if mask[n]:
+        if mask[INPUT + n]:
             weighted = _weighted(args, each, grad)
-            result = r * (weighted - normed * _mean(args, weighted * normed)) if args.norm else grad
-            found[n] = layouts.in_order_of(each.x, result.to(each.x.dtype))
-        if mask[2 + n] and each.weight is not None:
-            total = (grad * normed).sum_to_size(_weight_shape(args, each))
-            found[2 + n] = total.reshape(each.weight.shape).to(each.weight.dtype).contiguous()
-        if mask[4] and args.frequencies is not None:
-            of_angles = _angle_gradients(args, _weighted(args, each, normed), grad)
+            centered = weighted - _mean(args, weighted) if args.center else weighted
+            result = r * (centered - normed * _mean(args, weighted * normed)) if args.norm else grad
+            found[INPUT + n] = layouts.in_order_of(each.x, result.to(each.x.dtype))
+        for index, parameter in ((WEIGHT + n, each.weight), (BIAS + n, each.bias)):
+            if mask[index] and parameter is not None:
+                # A product, even by one, so that no result can be a view of an argument.
+                terms = grad * (normed if index < BIAS else 1)
+                total = terms.sum_to_size(_parameter_shape(args, each, parameter))
+                found[index] = total.reshape(parameter.shape).to(parameter.dtype).contiguous()
+        if mask[FREQUENCIES] and args.frequencies is not None:
+            of_angles = _angle_gradients(args, _affine(args, each, normed), grad)
             sums.append(reference_angles.frequency_gradient(args, args.frequencies, of_angles))
-    if sums and args.frequencies is not None:
-        found[4] = sum(sums[1:], sums[0]).to(args.frequencies.dtype)
+    if mask[FREQUENCIES] and args.frequencies is not None:
+        total = (
+            sum(sums[1:], sums[0]) if sums else args.frequencies.new_zeros(args.frequencies.shape)
+        )
+        found[FREQUENCIES] = total.to(args.frequencies.dtype)
     return tuple(found)
 
 
@@ -76,6 +107,8 @@ def _angle_gradients(args: RopeArgs, x: Tensor, grad: Tensor) -> Tensor:
 
 def _rotate(args: RopeArgs, rows: list[Tensor], inverse: bool) -> list[Tensor]:
     spec = parse(args.spec)
+    if args.spec == NONE or not rows:
+        return rows
     if args.cos is not None and args.sin is not None:
         first, second = reference_angles.of_table(args, args.cos, args.sin)
         return [reference.rotate_pairs(x, first, second, spec, inverse) for x in rows]
@@ -89,8 +122,6 @@ def _rotate(args: RopeArgs, rows: list[Tensor], inverse: bool) -> list[Tensor]:
             )
             rotated.append(reference.rotate_pairs(x, own, own, spec, inverse))
         return rotated
-    if args.spec == NONE:
-        return rows
     return reference.rotate(rows, Tokens.of_rows(args.q, args), spec, inverse)
 
 
@@ -101,6 +132,17 @@ def _mean(args: RopeArgs, values: Tensor) -> Tensor:
         heads = head_dim(args)
         total, count = _sum_in_halves(total, heads), count * values.shape[heads]
     return torch.div(total, symbols.at_least_one(count))
+
+
+def _centered(args: RopeArgs, x: Tensor) -> Tensor:
+    """Less its first element, a row with a large mean is exact, and so its mean rounds no worse."""
+    if not args.center:
+        return x
+    first = x.detach()[..., :1]
+    if args.across_heads:
+        first = first[:, :1] if head_dim(args) == 1 else first[:, :, :1]
+    x = x - first
+    return x - _mean(args, x)
 
 
 def _inv_rms(args: RopeArgs, x: Tensor) -> Tensor:
@@ -115,14 +157,21 @@ def _weighted(args: RopeArgs, each: Input, values: Tensor) -> Tensor:
     if each.weight is None:
         return values
     factor = each.weight.to(values.dtype) + args.weight_offset
-    return values * factor.reshape(_weight_shape(args, each))
+    return values * factor.reshape(_parameter_shape(args, each, each.weight))
 
 
-def _weight_shape(args: RopeArgs, each: Input) -> list[int]:
-    """That which broadcasts against the input."""
-    shape = [*[1] * (each.x.dim() - 1), each.x.shape[-1]]
-    if each.has_weight_per_head:
-        shape[head_dim(args)] = each.x.shape[head_dim(args)]
+def _affine(args: RopeArgs, each: Input, normed: Tensor) -> Tensor:
+    weighted = _weighted(args, each, normed)
+    if each.bias is None:
+        return weighted
+    return weighted + each.bias.to(normed.dtype).reshape(_parameter_shape(args, each, each.bias))
+
+
+def _parameter_shape(args: RopeArgs, each: Input, parameter: Tensor) -> list[int]:
+    """That of a weight or a bias which broadcasts against the input."""
+    shape = [*[1] * (len(each.shape) - 1), each.shape[-1]]
+    if each.goes_by_head(parameter):
+        shape[head_dim(args)] = each.shape[head_dim(args)]
     return shape
 
 

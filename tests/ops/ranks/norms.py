@@ -76,6 +76,53 @@ def compiled_norm(mesh):
     check_compiled(mesh, normed, *pair(S2, heads=(4, 2)), *weights, gives=[S2, S2])
 
 
+def split(qkv, *parameters, heads=(4, 2), **options):
+    named = dict(zip(("q_weight", "k_weight", "q_bias", "k_bias"), parameters, strict=False))
+    return pe.split_qkv(qkv, ROPE, heads=heads, norm="layer", offset=FAR, **named, **options)
+
+
+@case()
+def split_of_token_shards_needs_no_communication(mesh):
+    for placement, grouped in itertools.product((R, S0, S1), (False, True)):
+        function, weights = functools.partial(split, grouped=grouped), [(floats(8), R)] * 4
+        check(mesh, function, (floats(3, 5, 64), placement), *weights, gives=[placement] * 3)
+
+
+@case()
+def split_of_whole_groups_needs_no_communication(mesh):
+    function, qkv = functools.partial(split, grouped=True), (floats(3, 5, 64), S2)
+    for weights in ([(floats(8), R)] * 4, [(floats(n, 8), S0) for n in (4, 2, 4, 2)]):
+        check(mesh, function, qkv, *weights, gives=[S2] * 3)
+    check_compiled(mesh, function, qkv, (floats(8), R), gives=[S2] * 3)
+
+
+@case()
+def split_gathers_shards_that_are_no_whole_groups(mesh):
+    check(mesh, split, (floats(3, 5, 64), S2), gives=[R] * 3, local=False)
+    three = functools.partial(split, heads=(6, 3), grouped=True)
+    check(mesh, three, (floats(3, 5, 96), S2), gives=[R] * 3, local=False)
+    across = functools.partial(split, grouped=True, across_heads=True)
+    check(mesh, across, (floats(3, 5, 64), S2), gives=[S2] * 3, local=False)
+
+
+@case()
+def streams(mesh):
+    def fused(text, image, *weights):
+        return split([text, image], weights, grouped=True)
+
+    def apart(text, image, *weights):
+        return normed([text, image], None, weights, None)
+
+    weights = [(floats(8), R)] * 2
+    for placement in (S0, S2):
+        qkv = [(floats(3, length, 64), placement) for length in (2, 5)]
+        check(mesh, fused, *qkv, *weights, gives=[placement] * 3)
+    check(mesh, apart, *[(floats(3, 4, n, 8), S1) for n in (2, 5)], *weights)
+    check(
+        mesh, apart, *[(floats(3, 4, n, 8), S2) for n in (2, 5)], *weights, gives=[R], local=False
+    )
+
+
 @case(world=4)
 def norm_over_two_mesh_dims(mesh):
     mesh = init_device_mesh("cpu", (2, 2))

@@ -5,8 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pe_kernels.core.spec import NONE, parse
+from pe_kernels.ops.common.triton import geometry
 from pe_kernels.ops.common.triton.tiling import Rows
+from pe_kernels.ops.rope import projection
 from pe_kernels.ops.rope.schema import (
+    BIAS,
+    FREQUENCIES,
+    INPUT,
+    WEIGHT,
     Gradients,
     Outputs,
     RopeArgs,
@@ -15,6 +21,7 @@ from pe_kernels.ops.rope.schema import (
     given,
 )
 from pe_kernels.ops.rope.triton.angles import AngleSource, kernel_seq_dim
+from pe_kernels.ops.rope.triton.copy_heads import launch_copy_heads
 from pe_kernels.ops.rope.triton.frequencies import launch_convert
 from pe_kernels.ops.rope.triton.norm_tiling import FrequencyGradient, NormTensors, launch_norm
 from pe_kernels.ops.rope.triton.rotate import launch_rotate
@@ -27,35 +34,56 @@ def rope(args: RopeArgs) -> Outputs:
 
 
 def rope_out(args: RopeOutArgs) -> None:
-    _forward(args.rope, args.out, given_out=True)
+    _forward(args.rope, args.out, given_out=not args.out_is_new)
+    for v in projection.values(args.rope):
+        launch_copy_heads(v, args.out[2], 0)
 
 
 def rope_backward(args: RopeBackwardArgs) -> Gradients:
     outputs, forward = args.allocate(), args.rope
+    grads, outs = list(args.grads().values()), list(outputs[:WEIGHT])
+    if args.key_heads and (whole := outputs[INPUT]) is not None:
+        q, k, v = projection.views(forward, whole)
+        outs = [q, k]
+        launch_copy_heads(args.v_grad, v, 0)
+        for out, grad, group in zip((q, k), grads, (projection.group(forward), 0), strict=False):
+            if grad is None:
+                launch_copy_heads(None, out, group)
     tensors = [
-        NormTensors(each, outputs[n], grad, outputs[2 + n])
-        for n, (each, grad) in enumerate(zip(forward.inputs(), args.grads(), strict=True))
+        each._replace(grad=grads[n], weight_out=outputs[WEIGHT + n], bias_out=outputs[BIAS + n])
+        for n, each in enumerate(_tensors(forward, outs))
+        if grads[n] is not None
     ]
     for each in tensors:
-        if each.weight_out is not None and each.input.x.numel() == 0:
-            each.weight_out.zero_()
-    launches, of_frequencies = _launches(forward, tensors, True), outputs[4]
+        for total in given((each.weight_out, each.bias_out)) if each.input.x.numel() == 0 else ():
+            total.zero_()
+    launches, of_frequencies = _launches(forward, tensors, True), outputs[FREQUENCIES]
     if of_frequencies is not None and not launches:
         of_frequencies.zero_()
-    for n, (group, source) in enumerate(launches):
+    for n, (together, source) in enumerate(launches):
         gradient = None if of_frequencies is None else FrequencyGradient(of_frequencies, n > 0)
-        launch_norm(forward, group, source, False, gradient)
+        launch_norm(forward, together, source, False, gradient)
     return outputs
 
 
 def _forward(args: RopeArgs, outputs: Sequence[Tensor], given_out: bool) -> None:
-    tensors = [NormTensors(each, out) for each, out in zip(args.inputs(), outputs, strict=True)]
-    for group, source in _launches(args, tensors, args.norm):
-        if args.norm:
-            launch_norm(args, group, source, given_out)
+    uses_norm_kernel = args.norm or args.key_heads > 0
+    for together, source in _launches(args, _tensors(args, outputs), uses_norm_kernel):
+        if uses_norm_kernel:
+            launch_norm(args, together, source, given_out)
         else:
-            inputs, outs = [x.input.x for x in group], [x.out for x in group if x.out is not None]
+            inputs, outs = [x.input.x for x in together], given([x.out for x in together])
             launch_rotate(Rows(args, inputs, outs, given_out=given_out), args.inverse, source)
+
+
+def _tensors(args: RopeArgs, outputs: Sequence[Tensor | None]) -> list[NormTensors]:
+    """q and any k, as the kernels see them."""
+    inputs, groups = args.inputs(), (0, 0)
+    if args.key_heads:
+        views = projection.views(args, geometry.with_dense_channels(args.q))
+        inputs = [each._replace(x=x) for each, x in zip(inputs, views, strict=False)]
+        groups = (projection.group(args), 0)
+    return [NormTensors(each, outputs[n], group=groups[n]) for n, each in enumerate(inputs)]
 
 
 def _launches(

@@ -1,8 +1,8 @@
-"""The RMS norm and rotation of q and k in one launch, or their gradients.
+"""The norm and rotation of q and k in one launch, or their gradients.
 
 A program holds whole rows, as a tile for each segment. Where each head has its own mean, a tile's
 rows are positions, and the program computes their cosines and sines once and loops over heads.
-Where heads share a mean, the rows are one token's heads.
+Where heads share a mean or have weights of their own, the rows are one token's heads.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ class TileShape:
     """The shape of q's or k's tiles, which the kernel is compiled for."""
 
     rows: int  # in a tile
+    rows_are_heads: bool
     across_heads: bool
+    center: bool
+    has_groups: bool  # of query heads, in a fused projection
 
 
 class ProgramSplit(NamedTuple):
@@ -98,14 +101,38 @@ def _sum_columns(x: tl.tensor) -> tl.tensor:
 
 @kernels.jit
 def _mean(a: tl.tuple, b: tl.tuple, inv_count: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """The mean of ``a * b`` over channels. Each is given as a (u, v) for every segment."""
+    """The mean of ``a * b``, or of ``a``, over channels. Each has a (u, v) for every segment."""
     ROWS: tl.constexpr = SHAPE.rows
     total = tl.zeros((ROWS, 1), tl.float32)
     for i in tl.static_range(len(a)):
-        total += _sum_columns(tl.fma(a[i][0], b[i][0], a[i][1] * b[i][1]))
+        if b is None:
+            total += _sum_columns(a[i][0] + a[i][1])
+        else:
+            total += _sum_columns(tl.fma(a[i][0], b[i][0], a[i][1] * b[i][1]))
     if SHAPE.across_heads:
         total = _sum_columns(tl.reshape(total, (1, ROWS)))
     return total * inv_count
+
+
+@kernels.jit
+def _subtract(
+    values: tl.tuple, number: tl.tensor, row_mask: tl.tensor, SEGMENTS: tl.constexpr
+) -> tl.tuple:
+    """The padding stays zero."""
+    result = ()  # type: tuple[tl.tuple, ...]
+    for i in tl.static_range(len(SEGMENTS)):
+        result += (_subtract_in_segment(values[i], number, row_mask, SEGMENTS[i]),)
+    return result
+
+
+@kernels.jit
+def _subtract_in_segment(
+    values: tl.tuple, number: tl.tensor, row_mask: tl.tensor, BOXED_SEGMENT: tl.constexpr
+) -> tl.tuple:
+    WIDTH: tl.constexpr = BOXED_SEGMENT.value.width
+    pair = tl.arange(0, BOXED_SEGMENT.value.pairs)[None, :]
+    u = tl.where(row_mask & (pair < (WIDTH + 1) // 2), values[0] - number, 0.0)
+    return u, tl.where(row_mask & (pair < WIDTH // 2), values[1] - number, 0.0)
 
 
 @kernels.jit
@@ -139,23 +166,27 @@ def _norm_rotate_tensor(
     desc: tl.tuple, work_items: tl.tuple, split: tl.tuple,
     SHAPE: tl.constexpr, SEGMENTS: tl.constexpr, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, out, weight, grad, partials, freq_partials = pointers
+    x, out, weight, bias, grad, partials, bias_partials, freq_partials = pointers
     positions, offsets, offset, sizes, eps, weight_offset = shared_args
     programs_per_chunk, rounds = split.programs_per_chunk.to(tl.int32), split.rounds.to(tl.int32)
     chunk, program_head = program // programs_per_chunk, (program % programs_per_chunk).to(tl.int64)
     row, zero_1x1 = tl.arange(0, SHAPE.rows)[:, None], tl.zeros((1, 1), tl.int64)
-    heads = row.to(tl.int64) if SHAPE.across_heads else zero_1x1 + program_head
+    heads = row.to(tl.int64) if SHAPE.rows_are_heads else zero_1x1 + program_head
     is_head = heads < desc.heads
     SIGN: tl.constexpr = 1.0 if grad is None else -1.0
 
-    weights, sums = (), ()  # type: tuple[tl.tuple, ...], tuple[tl.tensor, ...]
+    weights, biases = (), ()  # type: tuple[tl.tuple, ...], tuple[tl.tuple, ...]
+    sums, bias_sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     for i in tl.static_range(len(SEGMENTS)):
         if weight is not None:
             u, v = _load(weight + heads * desc.weight_stride * CONFIG.align, is_head, SEGMENTS[i])
             weights += ((u + weight_offset, v + weight_offset),)
+        if bias is not None:
+            biases += (_load(bias + heads * desc.bias_stride * CONFIG.align, is_head, SEGMENTS[i]),)
         if partials is not None:
-            zeros = _zeros(row, SEGMENTS[i])
-            sums += (zeros, zeros)
+            sums += (_zeros(row, SEGMENTS[i]), _zeros(row, SEGMENTS[i]))
+        if bias_partials is not None:
+            bias_sums += (_zeros(row, SEGMENTS[i]), _zeros(row, SEGMENTS[i]))
     # With learned frequencies one segment rotates, and this is it.
     ROTATED: tl.constexpr = 1 if SEGMENTS[0].value.layout == COPY else 0
     freq_sums = ()  # type: tuple[tl.tensor, ...]
@@ -167,7 +198,7 @@ def _norm_rotate_tensor(
         chunk * rounds, tl.minimum((chunk + 1) * rounds, work_items.total.to(tl.int32))
     ):
         b, step, head_group = kernels.locate_work_item(tl.cast(work_item, tl.int32), work_items)
-        if SHAPE.across_heads:
+        if SHAPE.rows_are_heads:
             s, h, count = zero_1x1 + step, heads, 1
         else:
             tiles_per_item = work_items.tiles_per_item.to(tl.int32)
@@ -183,6 +214,10 @@ def _norm_rotate_tensor(
                 _segment_cos_sin(angle_args, position_args, tile, SIGN, SEGMENTS[i], CONFIG),
             )
         in_offset, out_offset = kernels.row_offsets(desc, b, s, h)
+        if SHAPE.has_groups:  # a key and a value follow each
+            in_offset += h // desc.group * 2 * desc.in_head
+            if grad is not None:
+                out_offset += h // desc.group * 2 * desc.out_head
         grad_offset = b * desc.grad_batch + s * desc.grad_seq + h * desc.grad_head
         if freq_partials is not None:
             angle_grads = _zeros(row, SEGMENTS[ROTATED])
@@ -190,9 +225,19 @@ def _norm_rotate_tensor(
         for _ in range(count):
             values, out_grads = (), ()  # type: tuple[tl.tuple, ...], tuple[tl.tuple, ...]
             for i in tl.static_range(len(SEGMENTS)):
-                values += (_load(x + in_offset * CONFIG.align, row_mask, SEGMENTS[i]),)
+                if x is not None:
+                    values += (_load(x + in_offset * CONFIG.align, row_mask, SEGMENTS[i]),)
                 if grad is not None:  # load now: the compiler moves no load above a mean's barriers
                     out_grads += (_load(grad + grad_offset * CONFIG.align, row_mask, SEGMENTS[i]),)
+            if SHAPE.center:
+                # This difference is exact where the mean is large, so its rounding does no harm.
+                at = b * desc.in_batch + s * desc.in_seq if SHAPE.across_heads else in_offset
+                is_there = is_token if SHAPE.across_heads else row_mask
+                shift = tl.load(x + at * CONFIG.align, is_there, 0).to(tl.float32)
+                values = _subtract(values, shift, row_mask, SEGMENTS)
+                values = _subtract(
+                    values, _mean(values, None, split.inv_count, SHAPE), row_mask, SEGMENTS
+                )
             if eps is None:
                 inv_rms = None
             else:
@@ -201,7 +246,10 @@ def _norm_rotate_tensor(
             if grad is None:
                 kernels.barrier_if_in_place(CONFIG)
                 out_rows = out + out_offset * CONFIG.align
-                _forward(values, inv_rms, weights, cos_sin, out_rows, row_mask, SEGMENTS)
+                for i in tl.static_range(len(SEGMENTS)):
+                    first, second = _normed(values, inv_rms, weights, biases, i)
+                    first, second = _rotate_pairs(first, second, cos_sin[i], SEGMENTS[i])
+                    _store(out_rows, row_mask, first, second, SEGMENTS[i])
             else:
                 grads = ()  # type: tuple[tl.tuple, ...]
                 for i in tl.static_range(len(SEGMENTS)):
@@ -210,8 +258,13 @@ def _norm_rotate_tensor(
                     )
                 if partials is not None:
                     sums = _add_products(sums, grads, values, inv_rms)
+                if bias_partials is not None:
+                    bias_sums = _add(bias_sums, grads)
                 if freq_partials is not None:
-                    angle_grads += _angle_gradient(values, inv_rms, weights, grads, ROTATED)
+                    normed = _normed(values, inv_rms, weights, biases, ROTATED)
+                    angle_grads += tl.fma(
+                        normed[0], grads[ROTATED][1], normed[1] * grads[ROTATED][0] * -1.0
+                    )
                 if out is not None:
                     out_args = (out + out_offset * CONFIG.align, row_mask, split.inv_count)
                     _input_gradient(values, inv_rms, weights, grads, out_args, SHAPE, SEGMENTS)
@@ -221,28 +274,51 @@ def _norm_rotate_tensor(
         if freq_partials is not None:
             freq_sums = _add_by_axis(freq_sums, angle_grads, position_args, s, is_token, CONFIG)
 
-    first = chunk * desc.heads + heads if SHAPE.across_heads else zero_1x1 + program
+    own = chunk * desc.heads + heads if SHAPE.rows_are_heads else zero_1x1 + program
     if freq_partials is not None:
-        _store_by_axis(freq_partials, first, is_head, freq_sums, SHAPE, SEGMENTS[ROTATED])
+        _store_by_axis(freq_partials, own, is_head, freq_sums, SHAPE, SEGMENTS[ROTATED])
     if partials is not None:
-        for i in tl.static_range(len(SEGMENTS)):
-            sum_u, sum_v = sums[2 * i], sums[2 * i + 1]
-            if not SHAPE.across_heads:
-                sum_u, sum_v = tl.sum(sum_u, 0, keep_dims=True), tl.sum(sum_v, 0, keep_dims=True)
-            _store(partials + first * CONFIG.width, is_head, sum_u, sum_v, SEGMENTS[i])
+        _store_sums(partials + own * CONFIG.width, is_head, sums, SHAPE, SEGMENTS)
+    if bias_partials is not None:
+        _store_sums(bias_partials + own * CONFIG.width, is_head, bias_sums, SHAPE, SEGMENTS)
 
 
 @kernels.jit
-def _forward(
-    values: tl.tuple, inv_rms: tl.tensor, weights: tl.tuple, cos_sin: tl.tuple,
-    out: tl.tensor, row_mask: tl.tensor, SEGMENTS: tl.constexpr,
-) -> None:  # fmt: skip
+def _store_sums(
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    sums: tl.tuple,
+    SHAPE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+) -> None:
     for i in tl.static_range(len(SEGMENTS)):
-        u, v = values[i][0] * inv_rms, values[i][1] * inv_rms
-        if len(weights) > 0:
-            u, v = u * weights[i][0], v * weights[i][1]
-        u, v = _rotate_pairs(u, v, cos_sin[i], SEGMENTS[i])
-        _store(out, row_mask, u, v, SEGMENTS[i])
+        u, v = sums[2 * i], sums[2 * i + 1]
+        if not SHAPE.rows_are_heads:
+            u, v = tl.sum(u, 0, keep_dims=True), tl.sum(v, 0, keep_dims=True)
+        _store(rows, row_mask, u, v, SEGMENTS[i])
+
+
+@kernels.jit
+def _normed(
+    values: tl.tuple, inv_rms: tl.tensor, weights: tl.tuple, biases: tl.tuple, INDEX: tl.constexpr
+) -> tl.tuple:
+    """What goes into the rotation, of one segment."""
+    u, v = values[INDEX]
+    if inv_rms is not None:
+        u, v = u * inv_rms, v * inv_rms
+    if len(weights) > 0:
+        u, v = u * weights[INDEX][0], v * weights[INDEX][1]
+    if len(biases) > 0:
+        u, v = u + biases[INDEX][0], v + biases[INDEX][1]
+    return u, v
+
+
+@kernels.jit
+def _add(sums: tl.tuple, grads: tl.tuple) -> tl.tuple:
+    added = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(len(grads)):
+        added += (sums[2 * i] + grads[i][0], sums[2 * i + 1] + grads[i][1])
+    return added
 
 
 @kernels.jit
@@ -254,19 +330,6 @@ def _add_products(
         for n in tl.static_range(2):
             added += (tl.fma(grads[i][n], values[i][n] * inv_rms, sums[2 * i + n]),)
     return added
-
-
-@kernels.jit
-def _angle_gradient(
-    values: tl.tuple, inv_rms: tl.tensor, weights: tl.tuple, grads: tl.tuple, INDEX: tl.constexpr
-) -> tl.tensor:
-    """Of the pairs of one segment, whose ``grads`` are inversely rotated."""
-    u, v = values[INDEX]
-    if inv_rms is not None:
-        u, v = u * inv_rms, v * inv_rms
-    if len(weights) > 0:
-        u, v = u * weights[INDEX][0], v * weights[INDEX][1]
-    return tl.fma(u, grads[INDEX][1], v * grads[INDEX][0] * -1.0)
 
 
 @kernels.jit
@@ -290,7 +353,7 @@ def _store_by_axis(
     PAIRS: tl.constexpr = BOXED_SEGMENT.value.width // 2
     pair = tl.arange(0, BOXED_SEGMENT.value.pairs)[None, :]
     for axis in tl.static_range(len(sums)):
-        total = sums[axis] if SHAPE.across_heads else tl.sum(sums[axis], 0, keep_dims=True)
+        total = sums[axis] if SHAPE.rows_are_heads else tl.sum(sums[axis], 0, keep_dims=True)
         tl.store(
             partials + (rows * len(sums) + axis) * PAIRS + pair, total, row_mask & (pair < PAIRS)
         )
@@ -310,6 +373,8 @@ def _input_gradient(
         weighted += ((u, v),)
     if inv_rms is not None:
         slope = _mean(weighted, values, inv_count, SHAPE) * inv_rms * inv_rms * -1.0
+    if SHAPE.center:
+        weighted = _subtract(weighted, _mean(weighted, None, inv_count, SHAPE), row_mask, SEGMENTS)
     for i in tl.static_range(len(SEGMENTS)):
         u, v = weighted[i]
         if inv_rms is not None:
@@ -322,10 +387,10 @@ def _input_gradient(
 
 @kernels.kernel
 def norm_rotate(
-    q: tl.tensor, q_out: tl.tensor, q_weight: tl.tensor, q_grad: tl.tensor,
-    q_partials: tl.tensor, q_freq_partials: tl.tensor,
-    k: tl.tensor, k_out: tl.tensor, k_weight: tl.tensor, k_grad: tl.tensor,
-    k_partials: tl.tensor, k_freq_partials: tl.tensor,
+    q: tl.tensor, q_out: tl.tensor, q_weight: tl.tensor, q_bias: tl.tensor, q_grad: tl.tensor,
+    q_partials: tl.tensor, q_bias_partials: tl.tensor, q_freq_partials: tl.tensor,
+    k: tl.tensor, k_out: tl.tensor, k_weight: tl.tensor, k_bias: tl.tensor, k_grad: tl.tensor,
+    k_partials: tl.tensor, k_bias_partials: tl.tensor, k_freq_partials: tl.tensor,
     positions: tl.tensor, offsets: tl.tensor, freqs: tl.tensor, offset: tl.tensor, sizes: tl.tuple,
     learned: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     cos_strides: tl.tuple, sin_strides: tl.tuple, angle_heads: tl.tensor,
@@ -336,19 +401,37 @@ def norm_rotate(
 ) -> None:  # fmt: skip
     """Computes the backward pass if it is given gradients, and else the forward pass.
 
-    Backward with no ``eps`` has no norm: it is that of a rotation by learned frequencies.
+    With no ``eps`` there is no norm. Backward then has q and k only for learned frequencies.
     """
     program, q_programs = tl.program_id(0), q_split.programs.to(tl.int32)
     shared_args = (positions, offsets, offset, sizes, eps, weight_offset)
     angle_args = (freqs, learned, cos, sin, cos_strides, sin_strides, angle_heads)
     if program < q_programs:
-        q_pointers = (q, q_out, q_weight, q_grad, q_partials, q_freq_partials)
+        q_pointers = (
+            q,
+            q_out,
+            q_weight,
+            q_bias,
+            q_grad,
+            q_partials,
+            q_bias_partials,
+            q_freq_partials,
+        )
         _norm_rotate_tensor(
             program, q_pointers, shared_args, angle_args,
             q_desc, q_work_items, q_split, Q_SHAPE, SEGMENTS, CONFIG,
         )  # fmt: skip
-    elif k is not None:
-        k_pointers = (k, k_out, k_weight, k_grad, k_partials, k_freq_partials)
+    elif K_SHAPE is not None:
+        k_pointers = (
+            k,
+            k_out,
+            k_weight,
+            k_bias,
+            k_grad,
+            k_partials,
+            k_bias_partials,
+            k_freq_partials,
+        )
         _norm_rotate_tensor(
             program - q_programs, k_pointers, shared_args, angle_args,
             k_desc, k_work_items, k_split, K_SHAPE, SEGMENTS, CONFIG,

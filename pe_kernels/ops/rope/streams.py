@@ -1,0 +1,144 @@
+"""Streams, such as text and image: a call for each, at its place in the joined sequence."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pe_kernels.core import checks, symbols
+from pe_kernels.core.angles import signed
+from pe_kernels.core.spec import NONE
+from pe_kernels.ops.common import tokens
+from pe_kernels.ops.common.tokens import Tokens
+from pe_kernels.ops.rope import angles, joined, op, overlap
+from pe_kernels.ops.rope import checks as op_checks
+from pe_kernels.ops.rope.out import outputs_from_user
+from pe_kernels.ops.rope.schema import RopeArgs, given
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    """The streams of an argument. A tensor is one."""
+    streams = list(value) if isinstance(value, (list, tuple)) else [value]
+    if not streams:
+        raise ValueError(f"{name} must hold at least one stream, got an empty list")
+    return streams
+
+
+@fx.wrap
+def rope(
+    q: Sequence[Tensor], k: Sequence[Tensor] | None, spec: str, positions: Tensor | None,
+    offset: int | Tensor, seq_dim: int | None, out: Any, norm: op.Norm, angles: op.Angles | None,
+) -> Tensor | tuple[Tensor, ...]:  # fmt: skip
+    """``op.rope`` for lists. FX records it as one node."""
+    if k is not None and not isinstance(k, (list, tuple)):
+        raise checks.wrong_type("k", k, "a list if q is one, or None")
+    calls = from_user("q", q, k, spec, positions, offset, seq_dim, norm, angles)
+    results = joined.run(placed("q", calls))
+    if out is not None:
+        results = _copied(results, outputs_from_user(out, k is not None), calls)
+    return results[0] if k is None else results
+
+
+def from_user(
+    name: str, q: Sequence[Tensor], k: Sequence[Tensor] | None, spec: str, positions: Tensor | None,
+    offset: int | Tensor, seq_dim: int | None, norm: op.Norm, angles: op.Angles | None,
+) -> list[RopeArgs]:  # fmt: skip
+    """A call for each stream, all with the whole positions. One weight or bias serves all."""
+    columns = []
+    for other, value in zip(("k", *op.PARAMETERS), (k, *norm[:4]), strict=True):
+        column = value if isinstance(value, (list, tuple)) else [value] * len(q)
+        if len(column) != len(q):
+            raise ValueError(
+                f"{other} must have an entry for each of the {len(q)} streams of {name}, "
+                f"got {len(column)}"
+            )
+        columns.append(column)
+    calls = []
+    for n, x in enumerate(q):
+        checks.tensor(f"{name}[{n}]", x)
+        own: Any = [column[n] for column in columns]
+        if k is not None:
+            checks.tensor(f"k[{n}]", own[0])
+        own_norm: Any = (*own[1:], *norm[4:])
+        calls.append(
+            RopeArgs(*op.from_user(x, own[0], spec, positions, offset, seq_dim, own_norm, angles))
+        )
+    return calls
+
+
+def placed(name: str, calls: Sequence[RopeArgs]) -> Sequence[RopeArgs]:
+    """Each with its own part of the positions or of the table."""
+    if len(calls) == 1:
+        return calls
+    first = calls[0]
+    with symbols.reading_sizes() if symbols.in_jit_trace() else contextlib.nullcontext():
+        tokens.check_seq_dim(name, first.q, first.seq_dim, has_channels=True)
+        where = Tokens.of_rows(first.q, first)
+        _check_alike(name, [call.q for call in calls], where.seq)
+        _check_alike("k", given([call.k for call in calls]), where.seq)
+        lengths = [call.q.shape[where.seq] for call in calls]
+        cuts = _dims_to_cut(first, where, sum(lengths))
+    result, start = [], 0
+    for call, length in zip(calls, lengths, strict=True):
+        place: dict[str, Any] = {
+            x: getattr(call, x).narrow(dim, start, length) for x, dim in cuts.items()
+        }
+        if first.spec != NONE and first.cos is None and first.positions is None:
+            offset = call.offset + start
+            is_number = type(offset) is int and not symbols.varies(offset)
+            place["offset"] = signed(offset, 64) if is_number else offset  # as a position wraps
+        result.append(call._replace(**place))
+        start = start + length
+    return result
+
+
+def _check_alike(name: str, streams: Sequence[Tensor], seq: int) -> None:
+    for n, x in enumerate(streams):
+        if x.is_nested:
+            raise TypeError(f"{name}[{n}] must be a dense tensor to be joined, got a nested one")
+        checks.operand(f"{name}[{n}]", x, (streams[0].dtype,), streams[0].device)
+        sizes = [(*each.shape[:seq], *each.shape[seq + 1 :]) for each in (x, streams[0])]
+        if x.dim() <= seq or symbols.differ(*sizes):
+            raise ValueError(
+                f"{name}[{n}] must have the sizes of {name}[0], {tuple(streams[0].shape)}, in "
+                f"every dim but the sequence, which is dim {seq}, got {tuple(x.shape)}"
+            )
+
+
+def _dims_to_cut(call: RopeArgs, where: Tokens, length: int) -> dict[str, int]:
+    """Of the arguments that go by token, the dim of each that is over the sequence."""
+    found = {}
+    for name, x in (("positions", call.positions), ("cos", call.cos), ("sin", call.sin)):
+        if x is None:
+            continue
+        dims = list(where.position_dims() if name == "positions" else angles.table_dims(call))
+        dim = dims.index(where.seq) if where.seq in dims else 0
+        size = x.shape[dim] if dim < x.dim() else -1
+        if (
+            name != "positions"
+            and angles.table_broadcasts(call)
+            and symbols.always_holds(size == 1)
+        ):
+            continue
+        if symbols.holds(size != length):
+            raise ValueError(
+                f"{name} must cover the {length} tokens of the joined streams, along its dim "
+                f"{dim}, got shape {tuple(x.shape)}"
+            )
+        found[name] = dim
+    return found
+
+
+def _copied(
+    results: Sequence[Tensor], outs: Sequence[Tensor], calls: Sequence[RopeArgs]
+) -> tuple[Tensor, ...]:
+    """``out`` may overlap any stream, so all are read before it is written."""
+    named = {"out": outs[0]} if len(outs) == 1 else {"out[0]": outs[0], "out[1]": outs[1]}
+    for call in calls:
+        overlap.refuse_gradient({**named, **call.named_tensors()})
+    if not torch.compiler.is_dynamo_compiling():
+        op_checks.outputs(named, [tuple(y.shape) for y in results], results[0])
+        overlap.check_traced(named, len(outs))
+    return tuple([out.copy_(y) for out, y in zip(outs, results, strict=True)])
