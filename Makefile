@@ -16,7 +16,7 @@ RESULTS ?= benchmarks/results
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
-.PHONY: bench-small bench-angles sweep gpu gpu-rehearsal gpu-library
+.PHONY: bench-small bench-angles bench-projections sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -62,19 +62,20 @@ faults: $(VENV)/libraries
 
 # With ARGS, such as --shape=embed:8,512,768,50257, results are printed and not saved.
 save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)
+MAIN := not (small or angles or projections)
 HAS_GPU = -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
-bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles)
-	$(BIN)/python $(BENCH) -m "not small and not angles" $(call save,cpu)
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "not small and not angles" \
+bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections)
+	$(BIN)/python $(BENCH) -m "$(MAIN)" $(call save,cpu)
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "$(MAIN)" \
 	  --skip=naive,reference $(call save,cpu-huge-pages)
 	if $(BIN)/python $(HAS_GPU); then $(BIN)/python $(BENCH) --device=cuda $(call save,gpu); fi
 
 bench-small: $(VENV)/libraries
 	$(BIN)/python $(BENCH) -m small $(call save,cpu-small-calls)
 
-bench-angles: $(VENV)/libraries
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m angles $(call save,cpu-angles)
+bench-angles bench-projections: bench-%: $(VENV)/libraries
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m $* $(call save,cpu-$*)
 
 report: $(VENV)/libraries
 	$(BIN)/python -m benchmarks.report

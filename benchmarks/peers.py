@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.recipes import EPS, Function, angles, norm_then
-from benchmarks.workloads import NormRotate, Rotate
+from benchmarks.workloads import NormRotate, Projections, Rotate
 
 
 def onnx_runtime(work: Rotate, like: Tensor, backward: bool) -> Function | None:
@@ -127,6 +127,45 @@ def flashinfer_norm(work: NormRotate, like: Tensor, backward: bool) -> Function 
     return rotate and norm_then(work, norm, rotate)
 
 
+def _angles_by_channel(length: int, width: int, like: Tensor) -> Tensor:
+    return angles(Rotate(1, 1, 1, length, width), width, like.device).repeat(1, 2)
+
+
+def axolotl_rotation(length: int, width: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Of one tensor, (batch, length, heads, width), with its weight."""
+    from axolotl.kernels.gemma4_fused_rope import fused_rms_norm_rope
+
+    angle = _angles_by_channel(length, width, like)[None]
+    cos, sin = angle.cos().to(like.dtype), angle.sin().to(like.dtype)
+    return lambda x, weight: fused_rms_norm_rope(x, weight, cos, sin, EPS)
+
+
+def axolotl(work: NormRotate, like: Tensor, backward: bool) -> Function | None:
+    if work.layout != "half" or work.across_heads or work.offset:
+        return None
+    rotate = axolotl_rotation(work.length, work.width, like)
+    return lambda q, k, *weights: [
+        rotate(x.transpose(1, 2), weight).transpose(1, 2)
+        for x, weight in zip((q, k), weights, strict=True)
+    ]
+
+
+def megatron(work: Projections, like: Tensor) -> Function | None:
+    from megatron.core.fusions.fused_qkv_qknorm_rope import fused_qkv_qknorm_rope
+
+    if not work.megatron:
+        return None
+    angle = _angles_by_channel(work.lengths[0], work.width, like).float()[:, None, None]
+    return lambda qkv, *weights: fused_qkv_qknorm_rope(
+        qkv.unflatten(-1, (work.k_heads, -1)),
+        angle,
+        None,
+        *weights,
+        work.q_heads // work.k_heads,
+        EPS,
+    )
+
+
 PEERS: dict[str, dict[str, Callable[[Rotate, Tensor, bool], Function | None]]] = {
     "cpu": {"ONNX Runtime": onnx_runtime, "rotary-embedding-torch": rotary_embedding_torch},
     "cuda": {
@@ -136,7 +175,10 @@ PEERS: dict[str, dict[str, Callable[[Rotate, Tensor, bool], Function | None]]] =
         "FlashInfer in place": functools.partial(flashinfer, in_place=True),
     },
 }
-NORM_PEERS = {"cpu": {}, "cuda": {"Liger": liger_norm, "FlashInfer": flashinfer_norm}}
+NORM_PEERS = {
+    "cpu": {},
+    "cuda": {"Liger": liger_norm, "FlashInfer": flashinfer_norm, "Axolotl": axolotl},
+}
 IN_PLACE = ("Liger", "FlashInfer in place")
 PACKAGES = (
     "onnxruntime",
@@ -144,4 +186,6 @@ PACKAGES = (
     "liger-kernel",
     "flash-attn",
     "flashinfer-python",
+    "axolotl",
+    "megatron-core",
 )

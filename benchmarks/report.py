@@ -18,6 +18,7 @@ RUNS = {
     "cpu-huge-pages": "CPU, huge pages for all",
     "cpu-small-calls": "CPU, small calls",
     "cpu-angles": "CPU, angles as tensors",
+    "cpu-projections": "CPU, from projections",
     "gpu": "GPU",
 }
 OPS = ("embed", "dropout embed", "rotary", "norm_rotate")
@@ -129,12 +130,15 @@ def accumulation(runs: dict[str, Row]) -> str:
     return table(["Run", "Shape", "dtype", "ours, sparse", "ours, dense", "eager"], lines, 3)
 
 
-def angles(runs: dict[str, Row]) -> str:
-    rivals, lines = ["eager", "torch.compile", "Rotary"], []
-    for name, run in runs.items():
-        for row in select(run, "angles"):
-            label = [RUNS[name], row["workload"], row["dtype"], duration(ours(row)[1])]
-            lines.append(label + [number(ratio(row, each)) for each in rivals])
+def beside(runs: dict[str, Row], suite: str) -> str:
+    """Every row of a suite, with all of its rivals."""
+    rows = [(name, row) for name, run in runs.items() for row in select(run, suite)]
+    rivals = list(dict.fromkeys(each for _, row in rows for each in list(row["microseconds"])[1:]))
+    lines = [
+        [RUNS[name], row["workload"], row["dtype"], duration(ours(row)[1])]
+        + [number(ratio(row, each)) for each in rivals]
+        for name, row in rows
+    ]
     return table(["Run", "Shape", "dtype", "ours", *rivals], lines, 3)
 
 
@@ -159,11 +163,7 @@ def new_lengths(runs: dict[str, Row]) -> str:
 
 
 def details(run: Row) -> str:
-    rows = [
-        row
-        for row in run["rows"]
-        if row["suite"] not in ("step", "small", "new length", "accumulation", "angles")
-    ]
+    rows = [row for row in run["rows"] if row["suite"] in ("main", "variants", "token", "length")]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
     names = [name for name in names if name not in ("out=", "in place", "copy_")]
     lines = []
@@ -253,7 +253,11 @@ def tables_page(runs: dict[str, Row]) -> str:
         "Angles as tensors": "Forward and backward, on a CPU with huge pages for all. A table has "
         "an entry for each channel, in the\ninput's dtype. Learned frequencies have the shape "
         "shown, and get their gradient. `Rotary` is our call\nwith fixed frequencies."
-        f"\n\n{angles(runs)}",
+        f"\n\n{beside(runs, 'angles')}",
+        "From projections to attention": "Forward and backward, on a CPU with huge pages for all. "
+        "Shapes are batch x the streams'\nlengths x heads x width. LayerNorm has biases. "
+        "`on slices` is `norm_rotate` on each stream's q and k,\nwith `cat` for the rest. "
+        f"`RMSNorm` is our call with that norm and no biases.\n\n{beside(runs, 'projections')}",
         "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
         f"\n\n{accumulation(runs)}",
         "Small calls": "Wall time on one thread, beside the plain formula with a cached table."
@@ -266,7 +270,7 @@ def tables_page(runs: dict[str, Row]) -> str:
         **{
             f"Every shape: {RUNS[name]}": details(run)
             for name, run in runs.items()
-            if name != "cpu-angles"
+            if select(run, "main") or select(run, "token")
         },
     }
     return TABLES_HEAD + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())

@@ -16,6 +16,7 @@ from benchmarks import (
     contenders,
     measure,
     new_lengths,
+    projections,
     results,
     small_calls,
     step,
@@ -198,6 +199,23 @@ def test_angles_as_tensors(
     everyone = angles.contenders(name, DTYPES[dtype], device)
     row: dict[str, Any] = {"suite": "angles", "workload": name, "dtype": dtype, "pass": "backward"}
     row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=1.5)
+    benchmark.extra_info.update(row)
+    rows.append(row)
+
+
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
+@pytest.mark.training
+@pytest.mark.projections
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", projections.WORK)
+def test_from_projections(
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+) -> None:
+    everyone = projections.contenders(projections.WORK[name], DTYPES[dtype], device)
+    row: dict[str, Any] = {"suite": "projections", "workload": name, "dtype": dtype}
+    row["pass"] = "backward"
+    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=1.0)
     benchmark.extra_info.update(row)
     rows.append(row)
 

@@ -98,6 +98,45 @@ class NormRotate(Rotate):
         return super().tensors(dtype, device) + [each.to(dtype) for each in weights]
 
 
+@dataclass(frozen=True)
+class Projections:
+    """From q, k and v as projections give them to the same after a norm and rotary."""
+
+    batch: int
+    lengths: tuple[int, ...]  # of each stream
+    q_heads: int
+    k_heads: int
+    width: int
+    norm: str | None = "rms"  # with weights, and "layer" with biases too
+    layout: str = "half"
+    fused: bool = True  # or else there are q and k alone
+    megatron: bool = False  # grouped heads, and the sequence first
+
+    def __str__(self) -> str:
+        heads = [self.q_heads, *[self.k_heads] * (1 + self.fused)]
+        sizes = "x".join(
+            "+".join(map(str, each)) for each in ([self.batch], self.lengths, heads, [self.width])
+        )
+        name = f"{'split_qkv' if self.fused else 'norm_rotate'} {sizes}, {self.norm or 'no'} norm"
+        return name + ", grouped" * self.megatron
+
+    @property
+    def seq_dim(self) -> int:
+        return 0 if self.megatron else 1
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """For each stream, those of its data and then those of its weights and biases."""
+        found = []
+        for length in self.lengths:
+            tokens = (length, self.batch) if self.megatron else (self.batch, length)
+            if self.fused:
+                found.append((*tokens, (self.q_heads + 2 * self.k_heads) * self.width))
+            else:
+                found += [(*tokens, heads, self.width) for heads in (self.q_heads, self.k_heads)]
+            found += [(self.width,)] * {None: 0, "rms": 2, "layer": 4}[self.norm]
+        return found
+
+
 Workload = Embed | Rotate
 
 

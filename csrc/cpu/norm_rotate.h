@@ -26,9 +26,26 @@ PE_INLINE Floats totals(const float* vectors) {
   } else {
     const Floats a = totals<kCount / 2>(vectors);
     const Floats b = totals<kCount / 2>(vectors + kCount / 2 * kLanes);
-    return shuffle(a, b, [](int i) { return 2 * i; }) +
-           shuffle(a, b, [](int i) { return 2 * i + 1; });
+    // The first two steps stay within groups of four lanes, where a shuffle is cheap.
+    constexpr int kApart = kCount <= 4 ? 1 : 4;
+    const auto even = [](int i) {
+      return kCount <= 4 ? i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * kLanes : i / 4 * 8 + i % 4;
+    };
+    return shuffle(a, b, even) + shuffle(a, b, [=](int i) { return even(i) + kApart; });
   }
+}
+
+// As for_each_vector, but unrolled, since a pass over a cached row does so little with each vector.
+template <class Step>
+PE_INLINE void for_each_unrolled(int64_t size, Step step) {
+  int64_t start = 0;
+  for (; start + 4 * kLanes <= size; start += 4 * kLanes) {
+    step(start, kLanes);
+    step(start + kLanes, kLanes);
+    step(start + 2 * kLanes, kLanes);
+    step(start + 3 * kLanes, kLanes);
+  }
+  for_each_vector(size - start, [&](int64_t i, int n) PE_LAMBDA { step(start + i, n); });
 }
 
 // One thread's share of one tensor, q or k.
@@ -213,7 +230,7 @@ class NormWorker {
       const T* const from = in[row];
       const Floats first = splat(load(a.across_heads ? in.first : from, 1)[0]);
       Floats sum{};
-      for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
+      for_each_unrolled(size, [&](int64_t i, int n) PE_LAMBDA {
         const Floats value = first_lanes(load_ahead(from + i, n, ahead) - first, n);
         sum += value;
         store(to[row] + i, value);
@@ -242,7 +259,7 @@ class NormWorker {
     for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
       const auto read = reader<kCenter>(in[row], row, ahead);
       Floats square{};
-      for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
+      for_each_unrolled(size, [&](int64_t i, int n) PE_LAMBDA {
         const Floats value = read(i, n);
         square = fma(value, value, square);
         store(to[row] + i, value * load(weight[row] + i));
@@ -258,9 +275,9 @@ class NormWorker {
     const Strided<float> to{rows, pitch};
     for (int64_t row = 0, size = width, count = range.count; row < count; ++row) {
       const Floats factor = splat(std::exchange(inv_rms[row], 1.0f));
-      for (int64_t i = 0; i < size; i += kLanes) {
+      for_each_unrolled(size, [&](int64_t i, int) PE_LAMBDA {
         store(to[row] + i, fma(load(to[row] + i), factor, load(bias[row] + i)));
-      }
+      });
     }
   }
 
@@ -331,7 +348,7 @@ class NormWorker {
       const auto own = in[row];
       const auto read = reader<kCenter>(own, row, ahead);
       Floats square{}, dot{}, sum{};
-      for_each_vector(size, [&](int64_t i, int n) PE_LAMBDA {
+      for_each_unrolled(size, [&](int64_t i, int n) PE_LAMBDA {
         const Floats value = read(i, n);
         const Floats weighted = load(from[row] + i, n) * load(weight[row] + i, n);
         square = fma(value, value, square);

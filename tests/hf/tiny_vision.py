@@ -83,6 +83,7 @@ FAMILIES = {
     flux2: (6, 0),
     wan: (2, 0),
     qwen_image: (8, 0),
+    cogvideox: (2, 0),
     qwen2_vl: (0, 2),
     dinov3: (0, 2),
 }

@@ -11,7 +11,16 @@ import sys
 
 import torch
 
-from benchmarks import accumulation, angles, contenders, measure, small_calls, step, workloads
+from benchmarks import (
+    accumulation,
+    angles,
+    contenders,
+    measure,
+    projections,
+    small_calls,
+    step,
+    workloads,
+)
 from examples.model import Size
 from pe_kernels import backends as selection
 from tests.support import backends
@@ -37,6 +46,9 @@ def main():
     for name, (work, shape) in angles.WORK.items():
         grid = dataclasses.replace(small(work), length=4)
         angles.WORK[name] = (grid, (*(min(size, 2) for size in shape[:-1]), *shape[-1:]))
+    for name, work in projections.WORK.items():
+        sizes = {"batch": min(work.batch, 2), "lengths": (3,) * len(work.lengths)}
+        projections.WORK[name] = dataclasses.replace(work, **sizes, q_heads=4, k_heads=2)
     small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cpu"] = (2, size, torch.float32)
