@@ -159,17 +159,19 @@ def _guess(site: copies.Site) -> Any:
     callee = site.callee()
     if not isinstance(callee, (types.FunctionType, nn.Module)):
         return UNKNOWN
-    verdict = UNKNOWN
+    code = (type(callee).forward if isinstance(callee, nn.Module) else callee).__code__
+    # A function of real tables may run on a complex one, with a warning, and mean nothing.
+    verdict, is_complex = UNKNOWN, "view_as_complex" in code.co_names
     for rank, table_rank, width in itertools.product((4, 3), (3, 2, 4), (8, 4)):
         x, t = (torch.empty(*[2] * (n - 1), w) for n, w in ((rank, 8), (table_rank, width)))
         z = t.to(torch.complex64)
-        for args in ((x, x, t, t), (x, t, t), (x, (t, t)), (x, x, (t, t)), (x, z), (x, x, z)):
+        forms: list[Any] = [(x, x, t, t), (x, t, t), (x, (t, t)), (x, x, (t, t))]
+        for args in [(x, z), (x, x, z), *forms] if is_complex else forms:
             if site.arity in (None, len(args)):
                 plan = runtime.plan_for(callee, args, site.options, [])
                 if not isinstance(plan, str):
                     return plan
-                # A function of real tables may run on a complex one, and mean nothing.
-                if args[-1] is not z and not plan.startswith(CANNOT_RUN):
+                if not plan.startswith(CANNOT_RUN):
                     verdict = plan
     return verdict
 

@@ -82,11 +82,11 @@ FAULTS = [
     ("triton", "pe_kernels/ops/rope/triton/norm.py", "pair < WIDTH // 2", "pair <= WIDTH // 2"),
     ("triton", "pe_kernels/ops/rope/triton/copy_heads.py", "sizes.group * 2", "sizes.group"),
 ]
-SUITE = ["ops/test_out", "ops/test_dropout", "ops/test_embed_backward", "test_norm"]
-SUITE += ["ops/test_contract_values", "encodings/test_conventions", "ops/test_autograd"]
-SUITE += ["ops/test_errors", "backends/test_sizes", "backends/test_differential"]
-SUITE += ["ops/test_cpp_ops", "encodings/test_rotary_table", "encodings/test_learned_rotary"]
-SUITE += ["test_split"]
+# The first two catch most faults, and quickly.
+SUITE = ["backends/test_differential", "test_norm", "test_split", "ops/test_out"]
+SUITE += ["ops/test_embed_backward", "ops/test_contract_values", "encodings/test_conventions"]
+SUITE += ["ops/test_autograd", "ops/test_errors", "backends/test_sizes", "ops/test_cpp_ops"]
+SUITE += ["encodings/test_rotary_table", "encodings/test_learned_rotary", "ops/test_dropout"]
 
 
 def is_caught(folder, selection):
@@ -103,11 +103,12 @@ def is_caught(folder, selection):
 def main():
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("csrc", "pe_kernels", "tests"):
+        for part in ("benchmarks", "csrc", "pe_kernels", "tests"):
             shutil.copytree(ROOT / part, Path(folder, part))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        assert not is_caught(folder, "cpp"), "the suite fails with no fault planted"
-        for selection, name, right, wrong in FAULTS:
+        assert not (failed := is_caught(folder, "cpp")), f"with no fault planted: {failed}"
+        # By file, so that one build both takes a fault out and puts the next one in.
+        for selection, name, right, wrong in sorted(FAULTS, key=lambda fault: fault[1]):
             if sys.argv[1:] and name not in sys.argv[1:]:
                 continue
             file = Path(folder, name)
