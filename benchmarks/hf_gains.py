@@ -18,7 +18,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.hf_models import clock, decode, hardware, print_table, speed_row, take_turns
+from benchmarks import results
+from benchmarks.hf_models import SPEEDS, clock, decode, speed_row
 from benchmarks.watch import Ops
 from pe_kernels import hf
 from pe_kernels.positions import grid
@@ -55,7 +56,7 @@ def timed(label: str, models: list[Any], step: Step, device: torch.device) -> Ro
 
     for mode, pair in in_each_mode(models):
         runs = [functools.partial(seconds, model) for model in pair]
-        yield speed_row(label, mode, *take_turns(runs, SECONDS, ROUNDS))
+        yield speed_row([label, mode], runs, SECONDS, ROUNDS)
 
 
 def qwen3(layers: int, dtype: torch.dtype) -> nn.Module:
@@ -136,9 +137,7 @@ def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
     yield fewer(
         "The same, without views", "eager", *(len(each.names) - each.views for each in counts)
     )
-    yield speed_row(
-        label, "eager", *take_turns([decode(model, ids) for model in models], SECONDS, ROUNDS)
-    )
+    yield speed_row([label, "eager"], [decode(model, ids) for model in models], SECONDS, ROUNDS)
 
     def compiled(model: Any) -> Callable[[], float]:
         cache = transformers.StaticCache(config=model.config, max_cache_len=64)
@@ -154,9 +153,7 @@ def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
 
         return run
 
-    yield speed_row(
-        label, "compiled", *take_turns([compiled(model) for model in models], SECONDS, ROUNDS)
-    )
+    yield speed_row([label, "compiled"], [compiled(model) for model in models], SECONDS, ROUNDS)
 
 
 class Fixed(nn.Module):
@@ -258,14 +255,11 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     dtype = getattr(torch, args.dtype)
     rows = [row for name in args.only for row in parts[name](args.device, dtype)]
-    versions = ", ".join(
-        f"{each.__name__} {each.__version__}" for each in (torch, transformers, diffusers)
-    )
-    print(f"{hardware(args.device)}; {args.dtype}; {versions}.")
-    header = ["Work", "Mode", "Stock", "Patched", "Fewer by"]
-    print_table(header, [row for row in rows if len(row) == len(header)])
-    header = ["Work", "Mode", "Stock, ms", "Patched, ms", "Speed-up", "Rounds"]
-    print_table(header, [row for row in rows if len(row) == len(header)])
+    versions = ", ".join(f"{x.__name__} {x.__version__}" for x in (transformers, diffusers))
+    print(f"{results.machine(args.device)}; {args.dtype}; {versions}")
+    for head, is_count in ((["Unpatched", "Patched", "Fewer by"], True), (SPEEDS, False)):
+        if own := [row for row in rows if row[-1].endswith("%") == is_count]:
+            print("", results.table(["Work", "Mode", *head], own, 2), sep="\n")
 
 
 if __name__ == "__main__":

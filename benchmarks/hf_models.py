@@ -1,25 +1,24 @@
 """What pe_kernels.hf.patch does to published models: drift at far positions, and speed.
 
-    python benchmarks/hf_models.py [--device cuda] [--only drift|speed]
+    python -m benchmarks.hf_models [--device cuda] [--only drift|speed]
 
-Prints Markdown. docs/huggingface.md has the method.
+Prints Markdown. docs/huggingface-speed.md and docs/long-context.md have the method.
 """
 
 import argparse
 import copy
 import gc
 import inspect
-import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-import pe_kernels as pe
+from benchmarks import measure, results
 from pe_kernels import hf
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m")
@@ -28,10 +27,10 @@ TEXT = (
     "weather, the ships that passed and the oil that was left. In the winter of the great storm "
     "the supply boat did not come for six weeks, and he began to"
 )
-SHIFT = 2**24
-NEW_TOKENS = 32
+SHIFTS = {"8k": 2**13, "128k": 2**17, "1M": 2**20, "16M": 2**24}
 DECODE_STEPS = 8
 MIN_ROUNDS = 5
+SPEEDS = ["Unpatched, ms", "Patched, ms", "Speed-up"]
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, nn.Module]:
@@ -42,27 +41,22 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module
     return stock, patched
 
 
-def drift(model: nn.Module, ids: Tensor) -> float:
-    """The largest change of any log-probability when every position moves by SHIFT."""
-    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+def log_probabilities(model: nn.Module, ids: Tensor, shift: int = 0) -> Tensor:
+    positions = torch.arange(ids.shape[1], device=ids.device)[None] + shift
     # With a mask, transformers does not look for packed sequences in the positions.
-    near, far = (
-        model(ids, torch.ones_like(ids), positions + shift).logits.float().log_softmax(-1)
-        for shift in (0, SHIFT)
-    )
-    return float((far - near).abs().max())
+    return model(ids, torch.ones_like(ids), positions).logits.double().log_softmax(-1)
 
 
-def drift_row(name: str, stock: nn.Module, patched: nn.Module, ids: Tensor) -> list[str]:
-    options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    texts = [
-        model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        for model in (stock, patched)
-    ]
-    before, after = drift(stock, ids), drift(patched, ids)
-    ratio = f"{before / after:,.0f}" if after else "inf"
-    same = "yes" if torch.equal(*texts) else "no"
-    return [name, str(ids.shape[1]), f"{before:.3g}", f"{after:.2g}", ratio, same]
+def drift_rows(name: str, device: torch.device, ids: Tensor) -> Iterator[list[str]]:
+    """The mean KL divergence of a token's prediction from the unpatched float32 model's at 0."""
+    expected = None
+    for dtype in ("float32", "bfloat16"):
+        models = load(name, device, getattr(torch, dtype))
+        expected = log_probabilities(models[0], ids) if expected is None else expected
+        for label, model in zip(("unpatched", "patched"), models, strict=True):
+            found = [log_probabilities(model, ids, shift) for shift in (0, *SHIFTS.values())]
+            drifts = [(expected.exp() * (expected - x)).sum(-1).mean() for x in found]
+            yield [Path(name).name, dtype, label, *(f"{x:.1e}" for x in drifts)]
 
 
 def clock(device: torch.device) -> float:
@@ -100,55 +94,28 @@ def decode(model: nn.Module, ids: Tensor) -> Callable[[], float]:
     return run
 
 
-def take_turns(
-    runs: list[Callable[[], float]], seconds: float, rounds: int = MIN_ROUNDS
-) -> list[list[float]]:
-    """Times of each run, round by round. The order flips, so that neither is always first."""
-    for run in runs:
-        run()
-    times: list[list[float]] = [[] for _ in runs]
-    turns, end = list(zip(runs, times, strict=True)), time.perf_counter() + seconds
+def speed_row(
+    labels: list[str], timers: list[Callable[[], float]], seconds: float, rounds: int = MIN_ROUNDS
+) -> list[str]:
+    """Times an unpatched and a patched model for at least so many seconds and rounds."""
+    for warm_up in timers:
+        warm_up()
+    turns = measure.Turns(dict(zip(("unpatched", "patched"), timers, strict=True)))
+    (stock, patched), end = turns.times.values(), time.perf_counter() + seconds
     gc.collect()
-    while len(times[0]) < rounds or time.perf_counter() < end:
-        for run, record in turns:
-            record.append(run())
-        turns.reverse()
-    return times
-
-
-def spread(values: list[float], digits: int) -> str:
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
-def speed_row(name: str, phase: str, stock: list[float], patched: list[float]) -> list[str]:
-    milliseconds = [spread([1000 * each for each in times], 1) for times in (stock, patched)]
-    speedup = spread([a / b for a, b in zip(stock, patched, strict=True)], 3)
-    return [name, phase, *milliseconds, speedup, str(len(stock))]
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    if rows:
-        print()
-        for row in (header, ["---"] * len(header), *rows):
-            print("|", " | ".join(row), "|")
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return str(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, threads: {torch.get_num_threads()}"
+    while len(stock) < rounds or time.perf_counter() < end:
+        turns.round()
+    milliseconds = [f"{1000 * statistics.median(times):.1f}" for times in (stock, patched)]
+    ratios = [a / b for a, b in zip(stock, patched, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return [*labels, *milliseconds, f"{median:.2f} ({low:.2f} to {high:.2f})"]
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    dtypes = ("float32", "bfloat16", "float16")
+    parser.add_argument("--dtype", choices=dtypes, default="float32", help="of the timings")
     parser.add_argument("--only", choices=("drift", "speed"))
     parser.add_argument("--models", nargs="+", default=MODELS, help="hub names or folders")
     parser.add_argument("--prompt", type=int, default=256, help="tokens in the timed prompt")
@@ -165,27 +132,23 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     drifts, speeds = [], []
     for name in args.models:
-        models = load(name, args.device, getattr(torch, args.dtype))
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(args.device)
-        label = Path(name).name
         if args.only != "speed":
-            drifts.append(drift_row(label, *models, ids))
+            drifts += drift_rows(name, args.device, ids)
         if args.only != "drift":
+            models = load(name, args.device, getattr(torch, args.dtype))
             prompt = ids.repeat(1, args.prompt // ids.shape[1] + 1)[:, : args.prompt]
             phases = {f"prefill, {args.prompt} tokens": prefill, "decode, per token": decode}
             for phase, timer in phases.items():
-                times = take_turns([timer(model, prompt) for model in models], args.seconds)
-                speeds.append(speed_row(label, phase, *times))
+                timers = [timer(model, prompt) for model in models]
+                speeds.append(speed_row([Path(name).name, phase], timers, args.seconds))
 
-    backend = pe.backend_for(torch.empty(0, device=args.device))
-    print(
-        f"{hardware(args.device)}; {args.dtype}; backend {backend}; "
-        f"torch {torch.__version__}; transformers {transformers.__version__}."
-    )
-    header = ["Model", "Tokens", "Stock drift", "Patched drift", "Ratio", "Same greedy text"]
-    print_table(header, drifts)
-    print_table(["Model", "Phase", "Stock, ms", "Patched, ms", "Speed-up", "Rounds"], speeds)
+    print(f"{results.machine(args.device)}; transformers {transformers.__version__}")
+    if drifts:
+        print("", results.table(["Model", "dtype", "Code", "0", *SHIFTS], drifts, 3), sep="\n")
+    if speeds:
+        print("", results.table(["Model", "Phase", *SPEEDS], speeds, 2), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Times one call, and finds its peak memory."""
+"""Times calls that take turns, and finds a call's peak memory."""
 
 import ctypes
 import functools
+import math
+import random
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +13,28 @@ import torch
 
 Run = Callable[[], object]
 ROUNDS = 15
+
+
+class Turns:
+    """Runs contenders in rounds, so that a change in the machine's speed meets them all alike.
+
+    Args:
+        timers: For each contender, a function that runs it and gives the seconds. Ours is first.
+        allowance: After three rounds, a rival that has used this many seconds sits out the rest.
+    """
+
+    def __init__(self, timers: dict[str, Callable[[], float]], allowance: float = math.inf) -> None:
+        self.timers, self.allowance, self.order = timers, allowance, random.Random(0)
+        self.times: dict[str, list[float]] = {name: [] for name in timers}
+
+    def round(self) -> float:
+        """Times each once, in a new order. Returns the time of the first."""
+        first, *_ = names = list(self.timers)
+        for name in self.order.sample(names, len(names)):
+            times = self.times[name]
+            if name == first or len(times) < 3 or sum(times) < self.allowance:
+                times.append(self.timers[name]())
+        return self.times[first][-1]
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import random
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -88,27 +87,20 @@ def take_turns(
     rounds: int = measure.ROUNDS,
     allowance: float = math.inf,
 ) -> dict[str, list[float]]:
-    """Each round times every contender once, in a new order, after one untimed call of its own.
+    """An untimed call comes first, so that none pays for the last contender's leftovers."""
 
-    After three rounds, a rival that has used its ``allowance`` of seconds sits out the rest.
-    """
-    times: dict[str, list[float]] = {each.name: [] for each in everyone}
-    order = random.Random(0)
+    def turn(contender: Contender) -> float:
+        with contender.context():
+            contender.run()
+            return seconds(contender.run)
 
-    def turn(contender: Contender) -> None:
-        samples = times[contender.name]
-        if contender is everyone[0] or len(samples) < 3 or sum(samples) < allowance:
-            with contender.context():
-                contender.run()  # or the timed call would pay for the last contender's leftovers
-                samples.append(seconds(contender.run))
+    turns = measure.Turns({x.name: functools.partial(turn, x) for x in everyone}, allowance)
 
     def one_round() -> None:
-        for contender in order.sample(everyone, len(everyone)):
-            turn(contender)
-        Clock.now += times[everyone[0].name][-1]
+        Clock.now += turns.round()
 
     benchmark.pedantic(one_round, rounds=rounds)
-    return {name: results.summary(samples) for name, samples in times.items()}
+    return {name: results.summary(times) for name, times in turns.times.items()}
 
 
 def timer(device: torch.device, one_token: bool = False) -> Callable[[measure.Run], float]:
