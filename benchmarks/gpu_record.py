@@ -90,7 +90,7 @@ def verdict(run: Record | None, part: str, current: dict[str, str]) -> str:
     if run is None:
         return "not run"
     if run["sources"].get(part) != current:
-        return "not run as it stands"
+        return "changed since it ran"
     outcome = "cut off" if run.get("cut_off") else "passed" if run["passed"] else "failed"
     return f"{outcome} on {run['machine']['hardware']}"
 

@@ -268,7 +268,7 @@ def test_stored_layers_still_train(version):
 
 @pytest.mark.parametrize("version", VERSIONS[1:])
 def test_stored_gpu_records_still_load(version):
-    assert "not run as it stands" in gpu_record.table(stored.FOLDER / version / "gpu-record.json")
+    assert "changed since it ran" in gpu_record.table(stored.FOLDER / version / "gpu-record.json")
 
 
 @pytest.mark.parametrize("version", VERSIONS)

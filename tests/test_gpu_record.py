@@ -44,7 +44,7 @@ def test_a_run_counts_only_for_the_sources_that_it_saw(tmp_path, change):
     file = tmp_path / "csrc/cuda" / ("new.cu" if change == "add" else "add.cu")
     file.unlink() if change == "remove" else file.write_text("// changed")
     table = gpu_record.table(path, tmp_path)
-    assert table.count(ran) == 2 and "| CUDA kernels | not run as it stands |" in table
+    assert table.count(ran) == 2 and "| CUDA kernels | changed since it ran |" in table
 
 
 @pytest.mark.slow

@@ -248,7 +248,7 @@ def test_no_key_that_is_left_out_gives_another_rotation_in_silence():
     for config in default_configs():
         saved = config.to_dict()
         forms = [{key: value for key, value in saved.items() if key != "head_dim"}]
-        if not config.model_type.startswith(("gpt_neox", "modernbert")):  # see docs/models.md
+        if not config.model_type.startswith(("gpt_neox", "modernbert")):  # see docs/configs.md
             older = {key: value for key, value in saved.items() if key != "rope_parameters"}
             forms.append(older | {"rope_theta": 5e5})
         for form in forms:

@@ -11,7 +11,7 @@ from tests.encodings.recipe_models import MODELS
 
 def documented():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    table = page.split("### Models")[1].split("\n#")[0]
+    table = page.split("## Models")[1].split("\n#")[0]
     recipes = []
     for row in table.strip().splitlines()[2:]:
         models, encoding, call, _ = (cell.strip(" `") for cell in row[1:-1].split("|"))
