@@ -226,7 +226,7 @@ def norm_rotate(
     call: Any = rope_out_op.rope_out
     first: Any = (q, k)
     if isinstance(q, (list, tuple)):
-        call, first = streams.rope, (streams.listed("q", q)[0], streams.listed("k", k)[0])
+        call, first = streams.rope, streams.firsts(q, k)
     # The usual call is told without a further one, since decoding pays for each.
     if type(encoding) is Rotary and private.is_untouched(encoding, encoding._forwards):
         described: _Described = (encoding._spec, None, encoding._pe_seq_dim)
@@ -246,6 +246,10 @@ def norm_rotate(
             "norm must be 'rms' or 'layer' for an encoding with hooks or a forward of its own, got "
             "None; call the encoding itself"
         )
+    if k is None and not (k_weight is None and k_bias is None):
+        raise ValueError("k_weight and k_bias must be None without k, got a tensor")
+    if k is not None and isinstance(q, Tensor):
+        checks.tensor("k", k)
     inputs = [(q, q_weight, q_bias), (k, k_weight, k_bias)]
     normed = [  # apart, since their widths may differ
         call(x, None, NONE, None, 0, seq, None, (weight, None, bias, None, *options), None)

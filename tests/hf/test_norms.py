@@ -59,6 +59,26 @@ def test_layer_norms(family, options):
     tiny.assert_same_training(torch.compile(patched, fullgraph=True, backend="aot_eager"), stock)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_layer_norms_under_autocast(dtype, as_on_a_gpu):
+    def in_float32(x, shape, weight=None, bias=None, eps=1e-5, cudnn=True):
+        with torch.autocast("cpu", enabled=False):
+            return torch.layer_norm(x.float(), shape, weight.float(), bias.float(), eps)
+
+    found, stock = [], tiny.decoder("phi", qk_layernorm=True, layer_norm_eps=1e-5 + as_on_a_gpu)
+    patched = tiny.patched_copy(stock.to(dtype))  # its eps keeps the other cases' verdicts apart
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu"):
+        if as_on_a_gpu:
+            library.impl("layer_norm", in_float32, "AutocastCPU")
+        for model in (patched, stock):
+            cache = tiny.transformers.DynamicCache(config=model.config)
+            model(tiny.ids(), cache=cache)
+            found.append(cache.layers[0].keys)
+        assert tiny.launches(patched) == (2, 0)
+    torch.testing.assert_close(*found, rtol=0.02, atol=0.05)
+
+
 def layer_inputs(model):
     x = torch.randn(2, 9, 64)
     tables = model.model.rotary_emb(x, torch.arange(9)[None])

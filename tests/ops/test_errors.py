@@ -16,6 +16,8 @@ SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
 AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
 X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
 Q, QKV = torch.ones(2, 4, 3, 8), torch.ones(2, 3, 64)
+HOOKED = pe.Rotary(8, layout="half")
+HOOKED.register_forward_hook(lambda *_: None)
 NAMES = {**globals(), "nan": math.nan, "inf": math.inf, "LEARNED": LEARNED}
 
 
@@ -58,6 +60,8 @@ split(QKV, SINUSOID)                                  | encoding must be
 split(QKV.long())                                     | the dtype of qkv
 split([QKV, QKV.half()])                              | the dtype of qkv[1]
 norm([Q, Q], Q)                                       | k must be a list if q is one
+norm([Q, Q], Q, HOOKED)                               | k must be a list if q is one
+norm(Q, [Q, Q], HOOKED)                               | k must be a tensor, got list
 norm(Q, [Q, Q])                                       | k must be a tensor or None, got list
 norm([Q, Q], [Q, None])                               | k[1] must be a tensor
 norm(Q, None, ROPE, [X[0, 0]])                        | q_weight must be a tensor or None, got list
@@ -251,7 +255,7 @@ norm([Q, Q], [Q])                                     | each of the 2 streams of
 norm([Q, Q], None, ROPE, [None] * 3)                  | q_weight must have an entry for each
 norm([Q, Q[:, :2]])                                   | (2, 4, 3, 8), in every dim but the sequence
 norm([Q, Q], [Q, Q[:1]])                              | k[1] must have the sizes of k[0]
-norm([Q, Q], positions=IDS)                           | positions must cover the 6 tokens
+norm([Q, Q], positions=IDS)                           | (6,) or (1, 6) or (2, 6), got (2, 3)
 norm([Q, Q], None, pe.RotaryTable(X, X, layout="half")) | cos must cover the 6 tokens
 norm([Q, Q], out=Q.clone())                           | (2, 4, 6, 8), got (2, 4, 3, 8)
 split(heads=(4, 3))                                   | 4 + 2 * 3 = 10 channels for heads=(4, 3)
@@ -266,6 +270,8 @@ split(QKV, ROPE, X[0, 0])                             | q_weight must be None wi
 split(across_heads=True)                              | across_heads must be False with norm=None
 split(QKV, ROPE, None, WEIGHT[:4], norm="rms")        | shape (8,), (2, 8) or (16,)
 split(positions=IDS[:, :2])                           | got (2, 2)
+split(QKV[None], pe.RotaryTable(Q, Q, layout='half'), seq_dim=2) | got (2, 4, 3, 8)
+norm(Q, None, HOOKED, k_bias=X[0, 0])                 | k_bias must be None without k
 split([QKV, QKV[..., :32]])                           | qkv[1] must have the sizes of qkv[0]
 norm_backward(q_grad=X[:1])                           | q_grad must have the shape of q
 norm_backward(k=X)                                    | and k_grad exactly when k is

@@ -14,7 +14,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import pe_kernels as pe
 from tests.ops.test_norm_rotate import loss, with_gradients
@@ -340,6 +344,27 @@ def test_checkpointing(form, how):
     assert_near([x.grad for x in leaves], with_gradients(form.plain, leaves)[-len(leaves) :])
 
 
+def test_selective_checkpointing_that_saves_only_our_ops(form):
+    def policy(ctx, op, *args, **kwargs):
+        is_ours = op.namespace == "pe_kernels"
+        return CheckpointPolicy.MUST_SAVE if is_ours else CheckpointPolicy.PREFER_RECOMPUTE
+
+    leaves = form.inputs()
+    options = {"context_fn": lambda: create_selective_checkpoint_contexts(policy)}
+    checkpoint(lambda *x: loss(form.ours(*x)), *leaves, use_reentrant=False, **options).backward()
+    assert_near([x.grad for x in leaves], with_gradients(form.plain, leaves)[-len(leaves) :])
+
+
+def test_compiled_autograd_after_an_eager_forward(form):
+    leaves = form.inputs()
+    y = loss(form.ours(*leaves))
+    with torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    ):
+        y.backward()
+    assert_near([x.grad for x in leaves], with_gradients(form.plain, leaves)[-len(leaves) :])
+
+
 @pytest.mark.slow_on("triton")
 def test_autocast_with_float32_weights(device, form):
     leaves = form.inputs(device, batch=1, dtype=torch.bfloat16)
@@ -389,6 +414,22 @@ def test_streams_into_out():
     found = pe.norm_rotate([q0, q1], [k0, k1], ROPE, [weight0, weight1], **options)
     assert found[0] is out[0] and found[1] is out[1]
     assert_near(out, expected)
+
+
+def test_a_compiled_call_checks_the_out_of_streams():
+    def run(x, out):
+        return pe.norm_rotate([x, x], None, ROPE, out=out)
+
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="out must have"):
+        torch.compile(run, backend="aot_eager")(torch.ones(1, 2, 8), torch.empty(3, 4, 8))
+
+
+def test_the_weights_of_streams_may_be_a_parameter_list():
+    text, image, *weights = FORMS["projections"].inputs()
+    listed = torch.nn.ParameterList(weights)
+    found = pe.split_qkv([text, image], ROPE, listed, heads=HEADS, norm="layer", offset=3)
+    assert_near(found, plain_projections(text, image, *weights))
 
 
 def test_a_table_that_is_trained():

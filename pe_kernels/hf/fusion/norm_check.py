@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from pe_kernels.core import private, symbols
 from pe_kernels.hf.fusion import norm_measure, purity
 from pe_kernels.hf.fusion.cache import Cache, Snapshot
-from pe_kernels.hf.fusion.norm_measure import Norm
+from pe_kernels.hf.fusion.norm_measure import Autocast, Norm
 
 _CONTAINERS = frozenset(vars(nn.Module())) - {"training"}
 _NAMES, _NORMS = Cache(norm_measure.names_read), Cache(norm_measure.measure)
@@ -26,11 +26,13 @@ class _Anything:
 _known: dict[type, list[tuple[dict[str, Any], dict[Any, tuple[Norm | str, Snapshot]]]]] = {}
 
 
-def norm_of(module: Any, rank: int, width: int, dtype: torch.dtype) -> Norm | str:
+def norm_of(
+    module: Any, rank: int, width: int, dtype: torch.dtype, autocast: Autocast = None
+) -> Norm | str:
     """For such an input. A string says why the kernels cannot do the same."""
     if not isinstance(module, nn.Module):
         return "it is no module"
-    attributes, call = module.__dict__, (rank, width, dtype)
+    attributes, call = module.__dict__, (rank, width, dtype, autocast)
     for name, weight in module._parameters.items():
         call += (name, None if weight is None else (weight.shape, weight.dtype))  # type: ignore[assignment]
     if is_dynamo_compiling() or private.has_global_hooks():
@@ -71,11 +73,11 @@ def _judge(module: nn.Module, call: tuple[Any, ...]) -> tuple[Norm | str, Snapsh
                 return f"it reads {name}, which may change", snapshot
     settings = symbols.constant(tuple(state))
     if not lists:
-        parameters = tuple(zip(call[3::2], call[4::2], strict=True))
-        return _NORMS.entry(type(module), settings, *symbols.constant((parameters, *call[:3])))
+        parameters = tuple(zip(call[4::2], call[5::2], strict=True))
+        return _NORMS.entry(type(module), settings, *symbols.constant((parameters, *call[:4])))
     children = getattr(module, lists[0])
     dim, snapshot = _HEAD_DIMS.entry(type(module), settings, lists[0], len(children))
-    first, *others = [norm_of(each, *call[:3]) for each in children]
+    first, *others = [norm_of(each, *call[:4]) for each in children]
     if isinstance(dim, str) or isinstance(first, str):
         return dim if isinstance(dim, str) else first, snapshot
     if first.heads or any(each != first for each in others):

@@ -18,6 +18,7 @@ _LONG = purity.MAX_NUMBER + 2
 NO_NORM = "it is no RMSNorm or LayerNorm of the last dim"
 
 State = tuple[tuple[str, Any], ...]
+Autocast = tuple[str, torch.dtype] | None  # the device and the dtype, if it is on
 Run = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, a weight and a bias
 
 
@@ -50,7 +51,7 @@ def _blank(cls: type[nn.Module], state: State) -> nn.Module:
 
 def measure(
     snapshot: Snapshot, cls: type[nn.Module], state: State, parameters: State, rank: int,
-    width: int, dtype: torch.dtype,
+    width: int, dtype: torch.dtype, autocast: Autocast,
 ) -> Norm:  # fmt: skip
     """``parameters`` has the shape and dtype of each, or None."""
     names_read(snapshot, cls)
@@ -92,6 +93,10 @@ def measure(
     sizes = (len(_SCALES), *[_LONG] * (rank - 1 - len(shape)), *shape)
     _compare(norm, own, sizes, torch.float32, torch.float32)
     result = _compare(norm, own, sizes, dtype, parameter_dtype)  # an eps may depend on the dtype
+    if autocast is not None:  # on a GPU, it gives torch's own norms a result in float32
+        x = torch.ones(sizes, dtype=dtype, device=autocast[0])
+        with torch.autocast(x.device.type, autocast[1]):
+            result = own(x, *x.new_ones(2, *shape, dtype=parameter_dtype)).dtype
     if result not in (dtype, torch.float32):
         raise ValueError(f"it rounds {dtype} to {result}")
     return norm._replace(dtype=result)

@@ -14,6 +14,7 @@ from pe_kernels.core import private, symbols
 from pe_kernels.hf.fusion import cache, copies, deferred, forms, parts, plans
 from pe_kernels.hf.fusion.cache import Cache
 from pe_kernels.hf.fusion.norm_check import norm_of, parameter
+from pe_kernels.hf.fusion.norm_measure import Autocast
 from pe_kernels.hf.fusion.plans import Plan
 from pe_kernels.hf.fusion.rotation_check import PLANS
 
@@ -57,11 +58,17 @@ def defer(attention: Any, module: Any, x: Any) -> Any:
     return module(x) if waiting is None else waiting
 
 
+def _autocast(x: Tensor) -> Autocast:
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type  # the last is slow
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return (str(x.device), torch.get_autocast_dtype(kind)) if is_on else None
+
+
 def _waiting(module: Any, x: Any) -> deferred.Normed | None:
     shape: Any = x.shape if type(x) is Tensor or forms.is_plain(x) else ()
     if len(shape) < 2 or type(shape[-1]) is not int:  # under jit.trace, a size is a tensor
         return None
-    norm = norm_of(module, len(shape), shape[-1], x.dtype)
+    norm = norm_of(module, len(shape), shape[-1], x.dtype, _autocast(x))
     if isinstance(norm, str) or (norm.heads and shape[norm.head_dim] != norm.heads):
         return None
     weight = None if norm.weight is None else parameter(module, norm, norm.weight)
@@ -116,7 +123,7 @@ def _rotate_part(
     ):
         tensors[:count], dtypes = wholes, tuple([x.dtype for x in wholes])
         if kind == parts.CHANNELS:
-            fits = plan.dtypes == dtypes and plans.starts_at_zero(plan)
+            fits = plans.starts_at_zero(plan)  # cat would widen the rest to the plan's dtype
         else:
             fits = plan.seq_dim == 2 and len(cut[0].shape) == 4 and not plan.unzips
             plan = dataclasses.replace(plan, skips_prefix=True, dtypes=dtypes)

@@ -5,7 +5,6 @@ larger tensor. So this node lies above the ops. Whatever must see through it, su
 ``torch.func``, gets ``rope`` with a slice and a ``cat``.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +57,8 @@ def _must_see_through(calls: Sequence[RopeArgs], tensors: Sequence[Tensor]) -> b
     if private.is_for_a_compiler():
         return False
     if private.has_dispatch_mode():
+        if len(calls) > 1:  # selective checkpointing would skip a write that it thinks it has saved
+            return True
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
         if get_proxy_mode() is not None:  # its graph goes to a user, who may train it
@@ -178,7 +179,5 @@ class Joined(torch.autograd.Function):
         for own, saved, *own_grads in zip(
             ctx.each, _in_pieces(ctx.saved_tensors, count), *parts, strict=True
         ):
-            own = copy.copy(own)  # so that the node holds no tensor afterwards
-            own.saved_tensors = saved
-            found += op.Rope.backward(own, *own_grads)[1:]
+            found += op.gradients(own, saved, *own_grads)[1:]
         return (None, *found)

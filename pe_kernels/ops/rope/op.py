@@ -132,45 +132,46 @@ class Rope(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(
-        ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None, v_grad: Tensor | None = None
-    ) -> Gradients:
-        """Only ``joined`` has a gradient for v."""
-        q, k, q_weight, k_weight, q_bias, k_bias, *angles, positions, offsets = ctx.saved_tensors
-        mask, is_fused = list(ctx.needs_input_grad[1:]), ctx.fused_shape is not None
-        v_grad = v_grad if mask[INPUT] else None
-        if q_grad is None or not ctx.has_gradient[0]:
-            q_grad, mask[INPUT], mask[WEIGHT], mask[BIAS] = (
-                None,
-                is_fused and mask[INPUT],
-                False,
-                False,
-            )
-        if k_grad is None or not ctx.has_gradient[1]:
-            k_grad = k = None
-            mask[INPUT + 1] = mask[WEIGHT + 1] = mask[BIAS + 1] = False
-        if q_grad is None and k_grad is None:
-            if v_grad is None:
-                return (None,) * (1 + NUM_GRADIENTS)
-            mask[FREQUENCIES] = False
-        if is_swapped := q_grad is None and not is_fused:  # k takes the place of q
-            q, q_weight, q_bias, q_grad, k, k_grad = k, k_weight, k_bias, k_grad, None, None
-            mask = [mask[1], False, mask[3], False, mask[5], False, mask[6]]
-        if k_grad is None:
-            k_weight = k_bias = None
-        if is_fused and q is None:  # only its shape is read
-            like = given((q_grad, k_grad, v_grad))[0]
-            q = like.new_empty(ctx.fused_shape[-1]).expand(ctx.fused_shape)
-        rest = (positions, offsets, *ctx.options)
-        if q is None:
-            values = (q_grad, k_grad, None, None, None, None, *angles, *rest, not ctx.inverse)
-            found: Gradients = (*ROPE.run((*values, ctx.backend)), None, None, None, None, None)
-        else:
-            inputs = (q, k, q_weight, k_weight, q_bias, k_bias, *angles, q_grad, k_grad, v_grad)
-            found = ROPE_BACKWARD.run((*inputs, *rest, mask, ctx.backend))
-        if is_swapped:
-            return None, None, found[0], None, found[2], None, found[4], found[6]
-        return None, *found
+    def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> Gradients:
+        return gradients(ctx, ctx.saved_tensors, q_grad, k_grad, None)
+
+
+def gradients(
+    ctx: Any, saved: Sequence[Any], q_grad: Tensor | None, k_grad: Tensor | None,
+    v_grad: Tensor | None,
+) -> Gradients:  # fmt: skip
+    """For what ``Rope.forward`` has left in ``ctx`` and saved."""
+    q, k, q_weight, k_weight, q_bias, k_bias, *angles, positions, offsets = saved
+    mask, is_fused = list(ctx.needs_input_grad[1:]), ctx.fused_shape is not None
+    v_grad = v_grad if mask[INPUT] else None
+    if q_grad is None or not ctx.has_gradient[0]:
+        q_grad, mask[INPUT] = None, is_fused and mask[INPUT]
+        mask[WEIGHT] = mask[BIAS] = False
+    if k_grad is None or not ctx.has_gradient[1]:
+        k_grad = k = None
+        mask[INPUT + 1] = mask[WEIGHT + 1] = mask[BIAS + 1] = False
+    if q_grad is None and k_grad is None:
+        if v_grad is None:
+            return (None,) * (1 + NUM_GRADIENTS)
+        mask[FREQUENCIES] = False
+    if is_swapped := q_grad is None and not is_fused:  # k takes the place of q
+        q, q_weight, q_bias, q_grad, k, k_grad = k, k_weight, k_bias, k_grad, None, None
+        mask = [mask[1], False, mask[3], False, mask[5], False, mask[6]]
+    if k_grad is None:
+        k_weight = k_bias = None
+    if is_fused and q is None:  # only its shape is read
+        like = given((q_grad, k_grad, v_grad))[0]
+        q = like.new_empty(ctx.fused_shape[-1]).expand(ctx.fused_shape)
+    rest = (positions, offsets, *ctx.options)
+    if q is None:
+        values = (q_grad, k_grad, None, None, None, None, *angles, *rest, not ctx.inverse)
+        found: Gradients = (*ROPE.run((*values, ctx.backend)), None, None, None, None, None)
+    else:
+        inputs = (q, k, q_weight, k_weight, q_bias, k_bias, *angles, q_grad, k_grad, v_grad)
+        found = ROPE_BACKWARD.run((*inputs, *rest, mask, ctx.backend))
+    if is_swapped:
+        return None, None, found[0], None, found[2], None, found[4], found[6]
+    return None, *found
 
 
 def without_jagged(args: RopeArgs) -> tuple[RopeArgs, jagged.Rows]:

@@ -109,6 +109,7 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
         return x if symbols.always_holds(x.shape[0] == 1) else x.repeat_interleave(repeats, 0)
 
     where = tokens.Tokens.of_rows(call.q, call)
+    angles.check(call)  # so that an error shows the caller's own sizes
     changes: dict[str, Any] = {"q": merged(call.q), "seq_dim": 1}
     if others:
         where.check_sizes()
@@ -121,6 +122,4 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
             changes[name] = merged(table)
         elif table is not None and table.dim() == 3:
             changes[name] = by_row(table, where.batch)
-        elif table is not None and table.dim() != 2:
-            angles.check(call)  # raises
     return call._replace(**changes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from pe_kernels.core import checks, symbols
 from pe_kernels.core.angles import signed
@@ -26,14 +26,19 @@ def listed(name: str, value: Any) -> list[Any]:
     return streams
 
 
+def firsts(q: Any, k: Any) -> tuple[Any, Any]:
+    """The first stream of each, where q is a list."""
+    if k is not None and not isinstance(k, (list, tuple)):
+        raise checks.wrong_type("k", k, "a list if q is one, or None")
+    return listed("q", q)[0], listed("k", k)[0]
+
+
 @fx.wrap
 def rope(
     q: Sequence[Tensor], k: Sequence[Tensor] | None, spec: str, positions: Tensor | None,
     offset: int | Tensor, seq_dim: int | None, out: Any, norm: op.Norm, angles: op.Angles | None,
 ) -> Tensor | tuple[Tensor, ...]:  # fmt: skip
     """``op.rope`` for lists. FX records it as one node."""
-    if k is not None and not isinstance(k, (list, tuple)):
-        raise checks.wrong_type("k", k, "a list if q is one, or None")
     calls = from_user("q", q, k, spec, positions, offset, seq_dim, norm, angles)
     results = joined.run(placed("q", calls))
     if out is not None:
@@ -48,7 +53,9 @@ def from_user(
     """A call for each stream, all with the whole positions. One weight or bias serves all."""
     columns = []
     for other, value in zip(("k", *op.PARAMETERS), (k, *norm[:4]), strict=True):
-        column = value if isinstance(value, (list, tuple)) else [value] * len(q)
+        column = (
+            list(value) if isinstance(value, (list, tuple, nn.ParameterList)) else [value] * len(q)
+        )
         if len(column) != len(q):
             raise ValueError(
                 f"{other} must have an entry for each of the {len(q)} streams of {name}, "
@@ -109,7 +116,9 @@ def _check_alike(name: str, streams: Sequence[Tensor], seq: int) -> None:
 
 def _dims_to_cut(call: RopeArgs, where: Tokens, length: int) -> dict[str, int]:
     """Of the arguments that go by token, the dim of each that is over the sequence."""
-    found = {}
+    found, shape = {}, (*where.shape[: where.seq], length, *where.shape[where.seq + 1 :])
+    if call.spec != NONE and call.cos is None:  # so that an error shows the sizes before the cut
+        where._replace(shape=shape).check_sizes()
     for name, x in (("positions", call.positions), ("cos", call.cos), ("sin", call.sin)):
         if x is None:
             continue
@@ -138,7 +147,7 @@ def _copied(
     named = {"out": outs[0]} if len(outs) == 1 else {"out[0]": outs[0], "out[1]": outs[1]}
     for call in calls:
         overlap.refuse_gradient({**named, **call.named_tensors()})
+    op_checks.outputs(named, [tuple(y.shape) for y in results], results[0])
     if not torch.compiler.is_dynamo_compiling():
-        op_checks.outputs(named, [tuple(y.shape) for y in results], results[0])
         overlap.check_traced(named, len(outs))
     return tuple([out.copy_(y) for out, y in zip(outs, results, strict=True)])
