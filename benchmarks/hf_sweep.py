@@ -181,7 +181,7 @@ def section(title: str, found: dict[str, Outcome]) -> Iterator[str]:
             reasons[reason].append(name)
         if each.drifts:
             reasons["its output changes when all positions move by 2^24"].append(name)
-    yield "\n| Why not more | Models |\n| --- | --- |"
+    yield "\n| What holds back some or all layers | Models |\n| --- | --- |"
     yield from (f"| {reason} | {'; '.join(names)} |" for reason, names in sorted(reasons.items()))
 
 

@@ -17,7 +17,7 @@ RUNS = {
     "cpu": "CPU",
     "cpu-huge-pages": "CPU, huge pages for all",
     "cpu-small-calls": "CPU, small calls",
-    "cpu-angles": "CPU, angles as tensors",
+    "cpu-angles": "CPU, own angles",
     "cpu-projections": "CPU, from projections",
     "gpu": "GPU",
 }
@@ -31,7 +31,7 @@ TABLES_HEAD = """# Benchmark tables
 
 `embed` is batch x length x width, of a vocabulary; `add` is the same on an existing tensor.
 `rotary` and `norm_rotate` are batch x (q heads + k heads) x length x width.
-A rival's column is its time over ours, and ± is half the range between our quartiles.
+A baseline's column is its time over ours, and ± is half the range between our quartiles.
 The main shapes are those also measured with backward.
 """
 
@@ -79,21 +79,14 @@ def machines(runs: dict[str, Row]) -> str:
 
 
 def summary(runs: dict[str, Row]) -> str:
-    def cell(rows: list[Row]) -> str:
-        ratios = [mean_ratio(rows, rival) for rival in ("eager", "torch.compile", "clone")]
-        return " / ".join(number(each) for each in ratios if each)
-
-    def part(suite: str, groups: dict[str, tuple[str, str]]) -> str:
-        columns = having(runs, suite)
-        lines = [
-            [label, *(cell(select(run, suite, *which)) for run in columns.values())]
-            for label, which in groups.items()
-        ]
-        return table(["Against eager / torch.compile / clone", *map(RUNS.get, columns)], lines)
-
-    large = {f"{op}, {PASSES[way]}": (op, way) for op, way in GROUPS}
-    one_token = {f"{op}, one token": (op, "forward") for op in OPS if "dropout" not in op}
-    return f"{part('main', large)}\n\n{part('token', one_token)}"
+    lines = []
+    for name, run in runs.items():
+        large = {f"{op}, {PASSES[way]}": select(run, "main", op, way) for op, way in GROUPS}
+        one_token = {f"{op}, one token": select(run, "token", op) for op in OPS}
+        for label, rows in (large | one_token).items():
+            ratios = [number(mean_ratio(rows, x)) for x in ("eager", "torch.compile", "clone")]
+            lines += [[RUNS[name], label, *ratios]] if rows else []
+    return table(["Run", "Work", "Over eager", "Over torch.compile", "Over a copy"], lines, 2)
 
 
 def norm_rivals(runs: dict[str, Row]) -> str:
@@ -250,8 +243,9 @@ def tables_page(runs: dict[str, Row]) -> str:
         f"\n\n{norm_rivals(runs)}",
         "Rotating without allocating": "Each column is a time over that of `out=` into other "
         f"tensors.\n\n{without_allocating(runs)}",
-        "Angles as tensors": "Forward and backward, on a CPU with huge pages for all. A table has "
-        "an entry for each channel, in the\ninput's dtype. Learned frequencies have the shape "
+        "RotaryTable and LearnedRotary": "Forward and backward, on a CPU with huge pages for all. "
+        "A table has an entry for each channel, in the\ninput's dtype. "
+        "Learned frequencies have the shape "
         "shown, and get their gradient. `Rotary` is our call\nwith fixed frequencies."
         f"\n\n{beside(runs, 'angles')}",
         "From projections to attention": "Forward and backward, on a CPU with huge pages for all. "

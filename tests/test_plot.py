@@ -127,7 +127,7 @@ def test_save_all_writes_the_pictures_that_the_docs_show(tmp_path):
     assert not pyplot.get_fignums()
     docs = Path(__file__).parents[1] / "docs"
     for path in paths:
-        assert f"(images/{path.name})" in (docs / "encodings.md").read_text(encoding="utf-8")
+        assert f"(images/{path.name})" in (docs / "pictures.md").read_text(encoding="utf-8")
         picture = pyplot.imread(path)
         assert picture.shape == pyplot.imread(docs / "images" / path.name).shape
         assert picture.std() > 0.05

@@ -15,7 +15,7 @@ from pe_kernels.ops.rope.op import Angles
 class RotaryTable:
     """Rotates as ``x * cos + swap(x) * sin``, where ``swap(u, v) = (-v, u)`` for each pair.
 
-    It is a light value and no module: make one in each forward.
+    It is not a module, and costs almost nothing to build: make one in each forward.
 
     Args:
         cos: Its last dim has an entry for each channel that rotates, or for each pair. Its other
@@ -85,7 +85,7 @@ class RotaryTable:
         return moved
 
     def _describe(self, x: Tensor, k: Tensor | None) -> tuple[str, Angles]:
-        spec = functional.table_spec(x, k, self.layout, self.dim, self.start)
+        spec = functional.table_spec(x, k, self.cos, self.layout, self.dim, self.start)
         return spec, (None, self.cos, self.sin)
 
     def __repr__(self) -> str:

@@ -63,7 +63,7 @@ def test_the_cuda_library_needs_only_the_cpu_library(library):
 
 
 def budget(name):
-    """Instructions for each bfloat16 element. docs/backends.md says where these come from."""
+    """Instructions for each bfloat16 element. CONTRIBUTING.md says where these come from."""
     if "dropout" in name:
         return 30
     if "norm forward" in name:
