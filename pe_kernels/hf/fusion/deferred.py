@@ -12,7 +12,7 @@ from pe_kernels.core import private
 from pe_kernels.hf.fusion.norm_measure import Norm
 
 _HEADS = 2  # the dim that a token's channels are split into
-# For explain: the norms whose latest eager call was deferred in vain. A WeakSet is slower.
+# For explain: the norms whose latest eager call was not fused. A WeakSet is slower.
 RAN_ALONE: set["weakref.ref[nn.Module]"] = set()
 
 

@@ -70,6 +70,8 @@ def _waiting(module: Any, x: Any) -> deferred.Normed | None:
         return None
     norm = norm_of(module, len(shape), shape[-1], x.dtype, _autocast(x))
     if isinstance(norm, str) or (norm.heads and shape[norm.head_dim] != norm.heads):
+        if isinstance(module, nn.Module) and not is_compiling():
+            deferred.RAN_ALONE.add(weakref.ref(module, deferred.RAN_ALONE.discard))
         return None
     weight = None if norm.weight is None else parameter(module, norm, norm.weight)
     bias = None if norm.bias is None else parameter(module, norm, norm.bias)
