@@ -24,9 +24,7 @@ def or_own(seq_dim: int | None, own: int) -> int:
 
 
 @fx.wrap
-def table_spec(
-    x: Tensor, k: Tensor | None, cos: Tensor, layout: str, dim: int | None, start: int | None
-) -> str:
+def table_spec(x: Tensor, k: Tensor | None, layout: str, dim: int | None, start: int | None) -> str:
     """That of a ``RotaryTable``, which rotates all the channels from ``start`` unless told less."""
     if dim is not None:
         return describe_source("table", dim, layout, start)
@@ -39,12 +37,6 @@ def table_spec(
         raise ValueError(
             f"the inputs must have one even number of channels from start={start} on, got "
             f"{shapes}; pass dim= and start= to rotate only some"
-        )
-    has_half = isinstance(cos, Tensor) and cos.dim() and 2 * symbols.plain_size(cos, -1) == dim
-    if start is not None and first == 0 and has_half:
-        raise ValueError(
-            f"dim must be given with start=0 and a table of {dim // 2} entries for {dim} channels, "
-            f"got None: {dim // 2} if it has an entry for each channel, or {dim} if for each pair"
         )
     return describe_source("table", dim, layout, start)
 

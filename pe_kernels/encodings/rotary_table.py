@@ -85,7 +85,7 @@ class RotaryTable:
         return moved
 
     def _describe(self, x: Tensor, k: Tensor | None) -> tuple[str, Angles]:
-        spec = functional.table_spec(x, k, self.cos, self.layout, self.dim, self.start)
+        spec = functional.table_spec(x, k, self.layout, self.dim, self.start)
         return spec, (None, self.cos, self.sin)
 
     def __repr__(self) -> str:

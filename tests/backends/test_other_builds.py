@@ -19,6 +19,7 @@ SUITE = [
     "tests/ops/test_cpp_ops.py",
     "tests/ops/test_overlap.py",
     "tests/test_norm.py",
+    "tests/test_split.py",
     "tests/encodings/test_rotary_table.py",
     "tests/encodings/test_learned_rotary.py",
 ]

@@ -137,7 +137,6 @@ def table(cos=COS, sin=COS, layout="half", **options):
         (lambda: table(dim=8, start=2)(X), ValueError, "at least 10 channels"),
         (lambda: table(start=1)(X), ValueError, "even number of channels"),
         (lambda: table(start=0)(X, X[..., :4]), ValueError, "even number of channels"),
-        (lambda: table(start=0)(X.repeat(1, 1, 1, 2)), ValueError, "dim must be given with start"),
         (lambda: table()([1.0]), TypeError, "x must be a tensor"),
         (lambda: table()(X[:1], out=COS), ValueError, "overlaps cos"),
         (lambda: pe.embed(X[0, 0, 0].long(), X[0, 0], table()), TypeError, "got RotaryTable"),

@@ -250,6 +250,7 @@ norm(q_bias=X[0, 0, :3])                              | q_bias must have shape (
 norm(k_bias=X[0, 0])                                  | k_bias must be None without k
 norm(norm=None, q_bias=X[0, 0])                       | q_bias must be None with norm=None
 norm(Q, None, None, norm=None)                        | 'rms' or 'layer' without an encoding
+norm(Q, Q[:1])                                        | k must have the rank, batch, length
 norm([])                                              | q must hold at least one stream
 norm([Q, Q], [Q])                                     | each of the 2 streams of q, got 1
 norm([Q, Q], None, ROPE, [None] * 3)                  | q_weight must have an entry for each

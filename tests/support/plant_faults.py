@@ -26,7 +26,7 @@ FAULTS = [
     ("gradcheck", "pe_kernels/ops/rope/op.py", "not ctx.inverse", "True"),
     ("cpp", "csrc/torch/spec.cpp", "(halves + 1) >> 1", "(halves >> 30) << 29"),
     ("bad_arguments", "csrc/torch/rope_checks.cpp", "(is_packed || size_at", "(true || size_at"),
-    ("refuse_just", "pe_kernels/ops/rope/checks.py", "shared.append(where.batch)", "pass"),
+    ("bad_arguments", "pe_kernels/ops/rope/checks.py", "shared.append(where.batch)", "pass"),
     ("cpp", "csrc/torch/tokens.cpp", "x.in_batch == x.heads * x.in_head", "true"),
     ("each_table", "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),

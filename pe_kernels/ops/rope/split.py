@@ -109,7 +109,8 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
         return x if symbols.always_holds(x.shape[0] == 1) else x.repeat_interleave(repeats, 0)
 
     where = tokens.Tokens.of_rows(call.q, call)
-    angles.check(call)  # so that an error shows the caller's own sizes
+    if call.cos is not None:  # now, so that an error shows the caller's own sizes
+        angles.check(call)
     changes: dict[str, Any] = {"q": merged(call.q), "seq_dim": 1}
     if others:
         where.check_sizes()
