@@ -35,7 +35,7 @@ def test_across_tiles_and_chunks(any_device, many_rows_per_thread, few_partial_s
     batch, length = {"triton": (1, 11), "cuda": (2, 19)}.get(
         backends.current() if backends.is_simulated() else "", (2, 333)
     )
-    qkv, heads = leaf(any_device, batch, length, 24 * 64), (18, 3)
+    qkv, heads = leaf(any_device, batch, length, 32 * 64), (24, 4)
     weights, biases = (
         [leaf(any_device, *[n] * (form != "shared"), 64) for n in heads] for _ in range(2)
     )
@@ -66,6 +66,17 @@ def test_a_tokens_bits_do_not_depend_on_how_it_comes(any_device, grouped, norm):
     list(map(assert_same_bits, apart, whole))
     list(map(assert_same_bits, split(list(qkv.split([1, 3], 1))), whole))
     list(map(assert_same_bits, split(qkv[:, 3:], 43), [y[:, 3:] for y in whole]))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("used", range(3))
+def test_the_parts_of_unused_outputs_get_zeros(device, grouped, used):
+    qkv, expected = leaf(device, 1, 2, 10 * 8), torch.randn(1, 2, 10 * 8, requires_grad=True)
+    y = pe.split_qkv(qkv, None, heads=(6, 2), grouped=grouped)[used]
+    grad = torch.randn(y.shape)
+    y.backward(grad.to(device))
+    parts(expected, (6, 2), grouped)[used].backward(grad)
+    assert torch.equal(qkv.grad.cpu(), expected.grad)
 
 
 def test_gradients_have_the_same_bits_for_any_number_of_threads():
