@@ -129,10 +129,18 @@ def test_training_with_joined_or_unrotated_text_is_one_pass(name):
     (patched, inputs), (stock, _) = hf_sweep.build(name), hf_sweep.build(name)
     hf.patch(patched)
     tiny.assert_same_training(patched, stock, **inputs)
-    ours, theirs = (tiny.ops(model, **inputs) for model in (patched, stock))
+    ours = tiny.ops(patched, **inputs)
     assert "normed rope" in ours and "rope" not in ours
+
+    def copies(model):
+        """By the profiler, since streams are joined with cat under a dispatch mode."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            model(**inputs)
+        outermost = [each.name for each in profiler.events() if each.cpu_parent is None]
+        return outermost.count("aten::cat") + outermost.count("aten::copy_")
+
     # Flux joins q and k in a double block, and CogVideoX writes into each.
-    assert sum(map(theirs.count, ("cat", "copy_"))) - sum(map(ours.count, ("cat", "copy_"))) >= 2
+    assert copies(stock) - copies(patched) >= 2
 
 
 @pytest.mark.parametrize("is_later", [False, True])
