@@ -103,6 +103,16 @@ def take_turns(
     return {name: results.summary(times) for name, times in turns.times.items()}
 
 
+def training_row(
+    benchmark: Any, suite: str, workload: str, dtype: str, times: dict[str, list[float]]
+) -> dict[str, Any]:
+    """The result of forward with backward. pytest-benchmark's report gets it too."""
+    row: dict[str, Any] = {"suite": suite, "workload": workload, "dtype": dtype, "pass": "backward"}
+    row["microseconds"] = times
+    benchmark.extra_info.update(row)
+    return row
+
+
 def timer(device: torch.device, one_token: bool = False) -> Callable[[measure.Run], float]:
     if device.type == "cuda" and not one_token:
         return measure.device_seconds
@@ -158,10 +168,8 @@ def test_share_of_a_training_step(
     benchmark: Any, rows: list[dict[str, Any]], device: torch.device
 ) -> None:
     label, dtype, everyone = step.contenders(device)
-    row: dict[str, Any] = {"suite": "step", "workload": label, "dtype": dtype, "pass": "backward"}
-    row["microseconds"] = take_turns(benchmark, everyone, timer(device), rounds=5)
-    benchmark.extra_info.update(row)
-    rows.append(row)
+    times = take_turns(benchmark, everyone, timer(device), rounds=5)
+    rows.append(training_row(benchmark, "step", label, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -172,11 +180,8 @@ def test_gradient_accumulation(
     benchmark: Any, rows: list[dict[str, Any]], device: torch.device, dtype: str
 ) -> None:
     everyone, label = accumulation.contenders(DTYPES[dtype], device), str(accumulation.WORK)
-    row: dict[str, Any] = {"suite": "accumulation", "workload": label, "dtype": dtype}
-    row["pass"] = "backward"
-    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=0.5)
-    benchmark.extra_info.update(row)
-    rows.append(row)
+    times = take_turns(benchmark, everyone, timer(device), allowance=0.5)
+    rows.append(training_row(benchmark, "accumulation", label, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -189,10 +194,8 @@ def test_angles_as_tensors(
     benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
 ) -> None:
     everyone = angles.contenders(name, DTYPES[dtype], device)
-    row: dict[str, Any] = {"suite": "angles", "workload": name, "dtype": dtype, "pass": "backward"}
-    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=1.5)
-    benchmark.extra_info.update(row)
-    rows.append(row)
+    times = take_turns(benchmark, everyone, timer(device), allowance=1.5)
+    rows.append(training_row(benchmark, "angles", name, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -205,11 +208,8 @@ def test_from_projections(
     benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
 ) -> None:
     everyone = projections.contenders(projections.WORK[name], DTYPES[dtype], device)
-    row: dict[str, Any] = {"suite": "projections", "workload": name, "dtype": dtype}
-    row["pass"] = "backward"
-    row["microseconds"] = take_turns(benchmark, everyone, timer(device), allowance=1.0)
-    benchmark.extra_info.update(row)
-    rows.append(row)
+    times = take_turns(benchmark, everyone, timer(device), allowance=1.0)
+    rows.append(training_row(benchmark, "projections", name, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")

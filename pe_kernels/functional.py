@@ -322,9 +322,8 @@ def _describe(encoding: Rotation | None, q: Tensor, k: Tensor | None) -> _Descri
     if not encoding._rotates:
         raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
     may_be_claimed = encoding._parts or not private.is_untouched(encoding, encoding._forwards)
-    if (
-        may_be_claimed and not encoding._is_fusable()
-    ):  # a hook may have yet to fetch its frequencies
+    # Before _describe, since a hook may have yet to fetch its frequencies.
+    if may_be_claimed and not encoding._is_fusable():
         return None, None, encoding._pe_seq_dim
     if isinstance(encoding, LearnedRotary):
         return *encoding._describe(), encoding._pe_seq_dim

@@ -29,7 +29,7 @@ from pe_kernels.ops.rope.schema import (
 
 def run(calls: Sequence[RopeArgs]) -> tuple[Tensor, ...]:
     """The outputs of calls that differ only in their tokens, joined along the sequence."""
-    tensors = [x for call in calls for x in call.named_tensors().values() if x is not None]
+    tensors = [x for call in calls for x in _tensors(call)]
     if any(x.layout == torch.jagged or modules.is_dtensor(x) for x in tensors):
         return _cat(calls, [_of_subclasses(call) for call in calls])
     if is_dynamo_compiling() and not is_exporting():
@@ -41,6 +41,10 @@ def run(calls: Sequence[RopeArgs]) -> tuple[Tensor, ...]:
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return _compute(calls)
     return Joined.apply(calls, *(x for call in calls for x in call.differentiable()))  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _tensors(call: RopeArgs) -> list[Tensor]:
+    return given(list(call.named_tensors().values()))
 
 
 def _must_see_through(calls: Sequence[RopeArgs], tensors: Sequence[Tensor]) -> bool:
@@ -68,9 +72,9 @@ def _must_see_through(calls: Sequence[RopeArgs], tensors: Sequence[Tensor]) -> b
 
 def _of_subclasses(call: RopeArgs) -> Sequence[Tensor]:
     """Jagged tensors and DTensors."""
-    tensors = given(list(call.named_tensors().values()))
     if not call.key_heads:
         return results(call)
+    tensors = _tensors(call)
     if any(x.layout == torch.jagged for x in tensors):
         dense, rows = op.without_jagged(call)
         return [rows.wrap(y) for y in run([dense])]

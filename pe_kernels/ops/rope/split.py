@@ -119,7 +119,7 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
         if call.offsets is not None and call.offsets.dim():
             changes["offsets"] = by_row(call.offsets, 0)
     for name, table in (("cos", call.cos), ("sin", call.sin)):
-        if table is not None and angles.table_broadcasts(call) and table.dim() == call.q.dim():
+        if table is not None and angles.table_broadcasts(call):
             changes[name] = merged(table)
         elif table is not None and table.dim() == 3:
             changes[name] = by_row(table, where.batch)
