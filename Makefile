@@ -54,11 +54,11 @@ sanitize: $(VENV)/libraries
 	$(BIN)/python -m pytest -q --slow tests/backends/test_other_builds.py -k sanitizers
 
 stress: $(VENV)/libraries
-	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
+	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) \
 	  tests/backends/test_differential.py -k "drawn_calls and cpp and not (avx2 or baseline)"
 
 faults: $(VENV)/libraries
-	$(BIN)/python -m tests.support.plant_faults
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.plant_faults $(ARGS)
 
 # With ARGS, such as --shape=embed:8,512,768,50257, results are printed and not saved.
 save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)

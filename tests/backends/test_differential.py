@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support import angle_cases, backends, cases, norm_cases, oracle, split_cases
@@ -34,6 +34,7 @@ def test_drawn_calls(any_device, name):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # a smaller seed is no simpler a call
         suppress_health_check=list(HealthCheck),
     )
     @given(st.randoms(note_method_calls=False, use_true_random=True))

@@ -76,12 +76,13 @@ class Law:
         scaled, scaled_error = self.before_rotation(x, weight, bias)
         expected, size = self.recipe.apply(scaled, self.positions, self.offsets)
         size = size + self.recipe.apply(scaled_error, self.positions, self.offsets)[1]
-        assert_rounded(y, expected, size + (1 + slack) * self.magnitude(scaled))
+        assert_rounded(y, expected, size + (1 + slack) * self.magnitude(scaled, expected))
         if grad is None:
             return
         grad = grad.detach().cpu().double()
-        turned_size = self.recipe.apply(grad, self.positions, self.offsets)[1]
-        turned_size = turned_size + (1 + slack) * self.magnitude(grad)
+        turned, turned_size = self.recipe.apply(grad, self.positions, self.offsets)
+        magnitude = self.magnitude(grad, turned)
+        turned_size = turned_size + (1 + slack) * magnitude
         if x_grad is not None:
             size, reach = turned_size * factor.abs(), normed.abs() + error
             size = r * (
@@ -96,17 +97,14 @@ class Law:
         ):
             if found is not None:
                 many = roundings(x.numel() / max(1, parameter.numel()))
-                size = (turned_size + many * self.magnitude(grad)) * terms
+                size = (turned_size + many * magnitude) * terms
                 size = size.sum_to_size(self.spread(x, parameter).shape).reshape(parameter.shape)
                 draws.check_gradient(found, parameter, expected, grad, size.detach())
 
-    def magnitude(self, x):
+    def magnitude(self, x, turned):
         """A bound on each element of `x` once it is turned, either way."""
-        x = x.detach()
-        turned = [
-            self.recipe.apply(x, sign * self.positions, sign * self.offsets) for sign in (1, -1)
-        ]
-        return x.abs() + turned[0][0].abs() + turned[1][0].abs()
+        back = self.recipe.apply(x.detach(), -self.positions, -self.offsets)[0]
+        return (x.abs() + turned.abs() + back.abs()).detach()
 
 
 def draw_weight(rng, shape, heads, dtype, device):

@@ -21,7 +21,8 @@ FLOAT32_ERROR = 2.0**-24
 def sin_cos(position, offset, frequency):
     with mpmath.workprec(200):
         angle = (mpmath.mpf(position) + offset) * mpmath.mpf(frequency)
-        return float(mpmath.sin(angle)), float(mpmath.cos(angle))
+        cos, sin = mpmath.cos_sin(angle)
+        return float(sin), float(cos)
 
 
 def waves(positions, offsets, frequencies):

@@ -3,12 +3,16 @@
 `make faults` plants them all. Arguments keep those in the files named.
 """
 
+import platform
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+from pe_kernels import libraries
 from tests.support.builds import ROOT
 
 # The tests to run, a file, a piece of it, and what to put there.
@@ -89,11 +93,20 @@ SUITE += ["ops/test_autograd", "ops/test_errors", "backends/test_sizes", "ops/te
 SUITE += ["encodings/test_rotary_table", "encodings/test_learned_rotary", "ops/test_dropout"]
 
 
+def build(folder):
+    """Only the instruction set that runs here gets the fault, so the others compile once."""
+    steps = runpy.run_path(str(Path(folder, "csrc/build.py")))
+    sources = steps["cpu_kernels"](platform.machine().lower())
+    unused = sources.keys() - {"backend", libraries.instruction_set()}
+    sources |= {name: (ROOT / "csrc/cpu/kernels.cpp", sources[name][1]) for name in unused}
+    with mock.patch.dict(steps["cpu"].__globals__, cpu_kernels=lambda machine: sources):
+        shutil.copy(steps["cpu"](Path(folder, "build/cpu")), Path(folder, "pe_kernels"))
+
+
 def is_caught(folder, selection):
-    build = "from csrc import build; import shutil, pathlib; "
-    build += "shutil.copy(build.cpu(pathlib.Path('build/cpu').resolve()), 'pe_kernels')"
-    subprocess.run([sys.executable, "-c", build], cwd=folder, check=True, capture_output=True)
+    build(folder)
     files = [f"tests/{name}.py" for name in SUITE]
+    selection += " and not (avx2 or baseline)"
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", selection]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
