@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
+NEWEST := $(VENV)-newest
 WHEEL := $(abspath $(VENV)-wheel)
 CONDA ?= micromamba
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
@@ -16,7 +17,7 @@ RESULTS ?= benchmarks/results
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
-.PHONY: bench-small bench-angles bench-projections sweep gpu gpu-rehearsal gpu-library
+.PHONY: test-newest bench-small bench-angles bench-projections sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -37,6 +38,12 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
 	  -k "not (avx2 or baseline or drawn_calls and cuda or numbered_calls or machine_code \
 	  or flux2 or stored_patched_models)" $(ARGS)
+
+test-newest: $(VENV)/libraries
+	$(PYTHON) -m venv $(NEWEST)
+	sed 's/==.*//' requirements/demo.txt requirements/test.txt > $(NEWEST)/unpinned.txt
+	$(NEWEST)/bin/pip install --quiet --no-compile --upgrade -r $(NEWEST)/unpinned.txt
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q $(PARALLEL) $(ARGS)
 
 sweep: $(VENV)/libraries
 	$(BIN)/python -m benchmarks.hf_sweep $(ARGS)
@@ -135,7 +142,7 @@ gpu-rehearsal: $(VENV)/libraries
 	  ON_GPU="tests/backends/test_sizes.py -k 'cuda or triton'" RESULTS=build/rehearsal
 
 clean:
-	rm -rf $(VENV) $(OLDEST) $(WHEEL) build dist *.egg-info pe_kernels/*.so
+	rm -rf $(VENV) $(OLDEST) $(NEWEST) $(WHEEL) build dist *.egg-info pe_kernels/*.so
 
 $(VENV)/packages: requirements/demo.txt
 	$(PYTHON) -m venv $(VENV)

@@ -257,13 +257,24 @@ def test_stored_files_still_load(version):
     assert results.load(folder / "benchmark.json")["rows"][0]["microseconds"]["cpp"][1] > 0
 
 
-@pytest.mark.parametrize("version", VERSIONS[1:])
-def test_stored_layers_still_train(version):
-    folder, fresh = stored.FOLDER / version, stored.Layer()
-    fresh.load_state_dict(torch.load(folder / "layer_state_dict.pt"))
-    layers = [torch.load(folder / f"{x}.pt", weights_only=False) for x in ("layer", "layer_graph")]
-    for layer in (fresh, *layers, torch.export.load(folder / "layer.pt2").module()):
-        torch.testing.assert_close(stored.run_layer(layer), torch.load(folder / "layer_results.pt"))
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(each, "layer") for each in VERSIONS[1:]] + [(each, "attention") for each in VERSIONS[2:]],
+)
+def test_stored_layers_still_train(version, name):
+    folder, fresh = stored.FOLDER / version, getattr(stored, name.title())()
+    fresh.load_state_dict(torch.load(folder / f"{name}_state_dict.pt"))
+    layers = [torch.load(folder / f"{name}{x}.pt", weights_only=False) for x in ("", "_graph")]
+    expected = torch.load(folder / f"{name}_results.pt")
+    for layer in (fresh, *layers, torch.export.load(folder / f"{name}.pt2").module()):
+        torch.testing.assert_close(stored.run_layer(layer), expected)
+
+
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_stored_tables_still_rotate(version):
+    table, x, expected = torch.load(stored.FOLDER / version / "table.pt", weights_only=True)
+    program = torch.export.load(stored.FOLDER / version / "table.pt2").module()
+    torch.testing.assert_close((table(x), program(table, x)), (expected, expected))
 
 
 @pytest.mark.parametrize("version", VERSIONS[1:])

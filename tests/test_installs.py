@@ -1,6 +1,7 @@
 """Installs into new environments outside the checkout. Needs a package index.
 
-PE_KERNELS_TEST_PYTHONS lists more interpreters to try, such as "python3.10 python3.13".
+PE_KERNELS_TEST_PYTHONS lists more interpreters to try, such as "python3.10 python3.15". Each
+gets the newest torch that it can run.
 """
 
 import os
@@ -17,7 +18,7 @@ from tests.support.builds import ROOT, lacking
 from tests.test_docs import BLOCKS
 
 pytestmark = pytest.mark.slow
-OLDEST, TORCH, NEWEST = "torch==2.11.0", "torch==2.13.0", "torch==2.14.1"
+OLDEST, TORCH, NEWEST = "torch==2.11.0", "torch==2.13.0", "torch>=2.16"
 
 
 def run(*command, cwd, **environment):
@@ -58,6 +59,8 @@ def assert_works(python):
     assert "cpp        ok" in python("-m", "pe_kernels", "check")
     assert BLOCKS[ROOT / "README.md"]
     python("-W", "error:pe_kernels", "-c", "\n".join(BLOCKS[ROOT / "README.md"]))
+    # The C++ op refuses float64, and each torch reports that in its own way.
+    python("-c", "import torch, pe_kernels as pe; pe.Sinusoidal(2)(torch.ones(1, 2).double())")
 
 
 def test_the_wheel_holds_both_libraries_and_no_path_of_its_builder(sources):
@@ -90,7 +93,7 @@ def test_without_build_isolation(sources, environment, source):
 
 @pytest.mark.parametrize("other", os.environ.get("PE_KERNELS_TEST_PYTHONS", "").split())
 def test_one_wheel_serves_every_python(sources, environment, other):
-    assert_works(environment(OLDEST, sources["wheel"], python=other))
+    assert_works(environment(sources["wheel"], python=other))
 
 
 def test_without_any_compiler(sources, environment):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import pe_kernels as pe
 from pe_kernels.positions import from_mask, grid, packed
+from tests.support import torchscript
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -69,7 +70,7 @@ class Packing(torch.nn.Module):
 TRACERS = {
     "compile": lambda edges: torch.compile(Packing(), fullgraph=True),
     "export": lambda edges: torch.export.export(Packing(), (edges,)).run_decompositions().module(),
-    "jit": lambda edges: torch.jit.trace(Packing(), edges),
+    "jit": lambda edges: torchscript.trace(Packing(), edges),
     "vmap": lambda edges: lambda edges: torch.vmap(Packing())(edges[None])[0],
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
+#include <cstring>
 #include <stdexcept>
 
 #include "tensor.h"
@@ -40,7 +41,7 @@ PE_EXPORT bool pe_read_settings(const char** text) {
     return true;
   } catch (const std::invalid_argument& error) {
     thread_local std::string message;
-    *text = (message = error.what()).c_str();
+    *text = (message = error.what() + std::strlen(kRefusal)).c_str();
     return false;
   }
 }

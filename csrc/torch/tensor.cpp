@@ -66,7 +66,7 @@ int32_t dtype_of(Type type) {
   return kOtherDType.code;
 }
 
-void refuse(const std::string& message) { throw std::invalid_argument(message); }
+void refuse(const std::string& message) { throw std::invalid_argument(kRefusal + message); }
 
 Tensor::Tensor(AtenTensorOpaque* owned, const char* name) noexcept : name(name), handle_(owned) {
   int64_t *own_sizes, *own_strides;

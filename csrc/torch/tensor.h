@@ -1,6 +1,6 @@
 // A torch tensor of up to four dims, and the checks of one.
 //
-// A failed check throws std::invalid_argument, which Python sees as ValueError.
+// A failed check throws std::invalid_argument.
 #pragma once
 
 #include <array>
@@ -25,6 +25,9 @@ int32_t dtype_of(Type type);
 static inline bool is_kernel_float(Type type) {
   return type == kFloat32 || type == kBfloat16 || type == kFloat16;
 }
+
+// Python knows a refusal by these first words, since its type there depends on the torch.
+constexpr char kRefusal[] = "pe_kernels refuses the call: ";
 
 [[noreturn]] void refuse(const std::string& message);
 

@@ -94,9 +94,7 @@ def fx_leaf(function: Function) -> Function:
 
 
 def _refuse_script() -> NoReturn:
-    raise RuntimeError(
-        "torch.jit.script cannot compile pe_kernels; use torch.export, or torch.jit.trace"
-    )
+    raise RuntimeError("torch.jit.script cannot compile pe_kernels; use torch.export")
 
 
 def is_running(module: nn.Module, method: str) -> bool:

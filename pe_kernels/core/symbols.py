@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-in_jit_trace: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# torch 2.16 has no jit.trace, so this question may go too.
+in_jit_trace: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def in_onnx() -> bool:

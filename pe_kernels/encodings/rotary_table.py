@@ -3,7 +3,7 @@
 import copy
 from typing import Any, overload
 
-from torch import Tensor, fx
+from torch import Tensor, fx, serialization
 
 from pe_kernels.core import checks, private
 from pe_kernels.core.spec import LAYOUTS
@@ -95,3 +95,5 @@ class RotaryTable:
 
 # So that one can be an argument of a function that is exported, mapped or pipelined.
 private.register_container(RotaryTable, ("cos", "sin"), ("layout", "dim", "start"))
+# Loading one runs no code. An exported program stores its example inputs.
+serialization.add_safe_globals([RotaryTable])

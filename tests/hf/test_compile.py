@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 from pe_kernels import hf
 from tests.hf import tiny
 from tests.hf.test_lifecycle import build, gradients, run
+from tests.support import torchscript
 
 
 def recording(graphs):
@@ -137,7 +138,7 @@ def by_onnx(model, args):
 @pytest.mark.parametrize(
     "capture",
     [
-        pytest.param(functools.partial(torch.jit.trace, check_trace=False), id="jit"),
+        pytest.param(functools.partial(torchscript.trace, check_trace=False), id="jit"),
         by_export,
         pytest.param(functools.partial(by_export, strict=True), id="strict"),
         pytest.param(by_onnx, marks=pytest.mark.slow),

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pe_kernels as pe
 from pe_kernels import backends
 from pe_kernels.ops.embed.schema import EmbedArgs
-from tests.support import ops, oracle
+from tests.support import ops, oracle, torchscript
 from tests.support.oracle import Part, Recipe, assert_rounded
 
 ROTARY = Recipe("rotary", 8, (Part(8, "half"),))
@@ -144,7 +144,7 @@ def test_whatever_watches_torch_sees_the_registered_op(watcher):
             return super().__torch_function__(func, types, args, kwargs or {})
 
     if watcher == "jit.trace":
-        traced = torch.jit.trace(ROPE, torch.zeros(3, 6))
+        traced = torchscript.trace(ROPE, torch.zeros(3, 6))
         assert "pe_kernels::rope" in str(traced.graph) and torch.equal(traced(x), ROPE(x))
         return
     if watcher == "subclass":

@@ -14,6 +14,7 @@ from pe_kernels.core.spec import LEARNED, NONE, parse
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from pe_kernels.ops.rope.op import ROPE as ROPE_OP
 from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import backends, builds, ops
 
@@ -26,6 +27,7 @@ SPECS += [
 TABLE, FREQUENCIES = (f"rotary source={x} dim=4 layout=half" for x in ("table", "frequencies"))
 MIXED = pe.LearnedRotary(torch.ones(2, 1, 1), layout="interleaved", start=0)._spec
 SPECS += [TABLE, FREQUENCIES, MIXED]
+REFUSAL = "pe_kernels refuses the call: "
 BOTH = ["q", "k", "q_weight", "k_weight"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 
@@ -128,7 +130,7 @@ def spoiled(rng, args):
 def outcome(call, args):
     try:
         return call(args)
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
         return error
 
 
@@ -151,7 +153,8 @@ def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
         found = outcome(ops.call_cpp, args)
         refusals.append(isinstance(expected, Exception))
         if refusals[-1] or needs_rearranging(args):
-            assert isinstance(found, (ValueError, IndexError)), (args, expected)
+            assert not isinstance(expected, RuntimeError), (args, expected)
+            assert isinstance(found, IndexError) or REFUSAL in str(found), (args, expected)
             assert " must " in str(found)
         elif not isinstance(args, RopeOutArgs):
             torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.02)
@@ -208,9 +211,28 @@ MALFORMED = [
 
 @pytest.mark.parametrize("spec", MALFORMED, ids=lambda spec: spec[:60])
 def test_a_malformed_spec(spec):
-    for call in (ops.call, ops.call_cpp):
-        with pytest.raises(ValueError, match="spec must describe an encoding"):
-            call(AddArgs(torch.ones(2, 4), spec=spec))
+    with pytest.raises(ValueError, match="spec must describe an encoding"):
+        ops.call(AddArgs(torch.ones(2, 4), spec=spec))
+    with pytest.raises((ValueError, RuntimeError), match=f"{REFUSAL}spec must describe"):
+        ops.call_cpp(AddArgs(torch.ones(2, 4), spec=spec))
+
+
+def test_a_refusal_may_arrive_as_a_runtime_error(monkeypatch):
+    """As it does in torch 2.16."""
+
+    def call(*values, cpp_op=ROPE_OP._cpp_op):
+        try:
+            return cpp_op(*values)
+        except ValueError as error:
+            raise RuntimeError(str(error)) from None
+
+    monkeypatch.setattr(ROPE_OP, "_eager_cpp_op", call)
+    rope, x = pe.Rotary(2, layout="half"), torch.tensor([[1.0, 0.0]])
+    for served in (x.double(), x[None, None, None]):
+        expected = torch.tensor([math.cos(3), math.sin(3)], dtype=served.dtype).view_as(served)
+        torch.testing.assert_close(rope(served, offset=3, seq_dim=0), expected)
+    with pytest.raises(ValueError, match=r"^x must have 2 channels, got 6"):
+        rope(torch.ones(1, 6))
 
 
 def test_frequencies_of_every_size_are_reduced_exactly():

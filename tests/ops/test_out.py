@@ -12,7 +12,7 @@ import pe_kernels as pe
 from pe_kernels import backends
 from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import backends as stand_ins
-from tests.support import ops, outs, processes, watching
+from tests.support import ops, outs, processes, torchscript, watching
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits, counting
 
 ROPE = pe.Rotary(16, layout="half", gain=1.2, seq_dim=1)
@@ -425,20 +425,24 @@ def test_a_gradient_is_refused_while_tracing_and_under_transforms():
 
 
 @both
-def test_fx_vmap_and_jit_trace(turn):
+@pytest.mark.parametrize("tool", ["fx", "vmap", "jit.trace"])
+def test_fx_vmap_and_jit_trace(turn, tool):
     class InPlace(Step):
         def forward(self, x):
             self.turn(x, out=x)
             return x + 1
 
-    step = InPlace(turn)
-    graph, x = torch.fx.symbolic_trace(step), torch.randn(2, 3, 4, 16)
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    batched = torch.func.vmap(lambda x: step(x[None])[0])
-    for run in (graph, batched, torch.jit.trace(step, x.clone(), check_trace=False)):
-        given = x.clone()
-        torch.testing.assert_close((run(given), given), (turn(x) + 1, turn(x)))
+    step, x = InPlace(turn), torch.randn(2, 3, 4, 16)
+    if tool == "fx":
+        run = torch.fx.symbolic_trace(step)
+        run.graph.eliminate_dead_code()
+        run.recompile()
+    elif tool == "vmap":
+        run = torch.func.vmap(lambda x: step(x[None])[0])
+    else:
+        run = torchscript.trace(step, x.clone(), check_trace=False)
+    given = x.clone()
+    torch.testing.assert_close((run(given), given), (turn(x) + 1, turn(x)))
 
 
 @both

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import (
 import pe_kernels as pe
 from tests.ops.test_norm_rotate import loss, with_gradients
 from tests.ops.test_overhead import entered
-from tests.support import backends, ops
+from tests.support import backends, ops, torchscript
 from tests.support.plain_recipes import rotate_half
 from tests.support.split_cases import parts
 
@@ -308,7 +308,7 @@ def with_fx(function, leaves):
 TRACERS = {
     "fx": with_fx,
     "make_fx": lambda function, leaves: make_fx(lambda *x: function(*x))(*leaves),
-    "jit": lambda function, leaves: torch.jit.trace(lambda *x: function(*x), tuple(leaves)),
+    "jit": lambda function, leaves: torchscript.trace(lambda *x: function(*x), tuple(leaves)),
 }
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pe_kernels as pe
-from tests.support import ops
+from tests.support import ops, torchscript
 
 
 class Layer(nn.Module):
@@ -126,11 +126,15 @@ def test_onnx_keeps_far_angles():
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-def test_fx_jit_trace_and_checkpointing():
+def test_jit_trace():
+    layer = Layer()
+    assert_trains_alike(torchscript.trace(layer, inputs()), layer, inputs(3, 7))
+
+
+def test_fx_and_checkpointing():
     layer = Layer()
     graph = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(layer)))
     assert_close(graph(*(arguments := inputs(3, 7))), layer(*arguments))
-    assert_trains_alike(torch.jit.trace(layer, inputs()), layer, arguments)
     assert_trains_alike(lambda *a: checkpoint(layer, *a, use_reentrant=False), layer, arguments)
     expected = results(layer, layer, arguments)[2:]
     checkpoint(layer, *arguments, use_reentrant=True).sin().sum().backward()

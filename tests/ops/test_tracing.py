@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import pe_kernels as pe
 from pe_kernels.positions import from_mask, grid, packed
-from tests.support import backends
+from tests.support import backends, torchscript
 from tests.support.oracle import assert_same_bits
 
 SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
@@ -256,7 +256,7 @@ def whole(m, x, ids):
 def test_jit_trace(backend):
     model, given = Calling(whole), inputs(7)
     with pe.use_backend(backend):
-        traced = torch.jit.trace(model, inputs(5))
+        traced = torchscript.trace(model, inputs(5))
     assert ("pe_kernels::" in str(traced.inlined_graph)) == (backend == "auto")
     assert_close(traced(*given), model(*given), rtol=1e-5, atol=1e-5)
 
@@ -277,7 +277,7 @@ def test_scripting_says_what_to_use():
 
     for each in (ROPE, nn.Sequential(pe.Embedding(9, 8, None)), pe.ALiBi(2), function, packed):
         with pytest.raises(RuntimeError, match=r"use torch\.export"):
-            torch.jit.script(each)
+            torchscript.script(each)
 
 
 def test_the_profiler_names_the_ops():

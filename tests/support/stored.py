@@ -61,6 +61,33 @@ class Layer(torch.nn.Module):
         return q + k + pe.norm_rotate(kept, None, self.rope, out=kept)
 
 
+class Attention(torch.nn.Module):
+    """What 0.3.0 added: split_qkv, LayerNorm, biases, streams, RotaryTable and LearnedRotary."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Embedding(5, (4 + 2 + 2) * 8)
+        self.rope = pe.LearnedRotary(torch.rand(2, 3), layout="interleaved", start=2, gain=1.5)
+        self.weight, self.bias = (torch.nn.Parameter(torch.rand(8)) for _ in range(2))
+        self.register_buffer("cos", torch.rand(8, 4))
+        self.register_buffer("sin", torch.rand(8, 4))
+
+    def forward(self, ids):
+        qkv, table = self.qkv(ids), pe.RotaryTable(self.cos, self.sin, layout="half")
+        options = {"norm": "layer", "k_bias": self.bias, "grouped": True, "offset": 3}
+        q, k, _ = pe.split_qkv(qkv, self.rope, self.weight, heads=(4, 2), **options)
+        q, k = pe.norm_rotate([q, 2 - q], [k, 2 - k], table, [None, self.weight], seq_dim=1)
+        joined = pe.split_qkv([qkv, 2 - qkv], table, heads=(4, 2))
+        return torch.cat((q, k, *joined), 2)
+
+
+class Rotation(torch.nn.Module):
+    """Takes a RotaryTable, so that its program names that type."""
+
+    def forward(self, table, x):
+        return table(x)
+
+
 def run_layer(layer):
     """Its output and gradients, in training mode."""
     torch.manual_seed(0)
@@ -96,8 +123,19 @@ def patched_models():
         yield name, (model, pe.hf.patch(model), inputs, tiny_vision.output(stock, inputs))
 
 
-def save_program(module, path):
-    program = torch.export.export(module, (IDS,))
+def patched_sinusoid_models():
+    """With the stock models' outputs."""
+    from tests.hf import tiny
+
+    inputs = {"input_ids": tiny.ids(), "decoder_input_ids": tiny.ids()}
+    for family in ("marian", "m2m_100"):
+        stock = tiny.seq2seq(family, d_model=8, max_position_embeddings=16)
+        model = copy.deepcopy(stock)
+        yield family, (model, pe.hf.patch(model), inputs, tiny.output(stock, **inputs))
+
+
+def save_program(module, path, inputs=(IDS,)):
+    program = torch.export.export(module, inputs)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of whoever stored it
     torch.export.save(program, path)
@@ -106,21 +144,25 @@ def save_program(module, path):
 def write(folder):
     folder.mkdir()  # a folder that is there is never written again
     torch.manual_seed(0)
-    model, layer = build(), Layer()
+    model, x = build(), torch.randn(3, 8)
+    table = pe.RotaryTable(*torch.randn(2, 3, 4), layout="interleaved", dim=4, start=-4)
     files = {
         "module": model,
         "state_dict": model.state_dict(),
         "results": run(model),
-        "layer": layer,
-        "layer_state_dict": layer.state_dict(),
-        "layer_graph": torch.fx.symbolic_trace(layer),
-        "layer_results": run_layer(layer),
-        "patched": dict(patched_models()),
+        "table": (table, x, table(x)),
+        "patched": dict([*patched_models(), *patched_sinusoid_models()]),
     }
+    for name, layer in {"layer": Layer(), "attention": Attention()}.items():
+        files[name] = layer
+        files[f"{name}_state_dict"] = layer.state_dict()
+        files[f"{name}_graph"] = torch.fx.symbolic_trace(layer)
+        files[f"{name}_results"] = run_layer(layer)
+        save_program(layer, folder / f"{name}.pt2")
     for name, value in files.items():
         torch.save(value, folder / f"{name}.pt")
     save_program(model["sinusoidal"], folder / "program.pt2")
-    save_program(layer, folder / "layer.pt2")
+    save_program(Rotation(), folder / "table.pt2", (table, x))
     first_row = results.load(results.DIRECTORY / "cpu.json")["rows"][:1]
     results.save(folder / "benchmark.json", torch.device("cpu"), first_row)
     shutil.copy(gpu_record.SAVED, folder)

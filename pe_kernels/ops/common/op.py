@@ -55,6 +55,8 @@ class Arguments(Protocol):
 Args = TypeVar("Args", bound=Arguments)
 
 _OUT_OF_MEMORY = "out of memory"  # in the errors of csrc/torch, and of CUDA
+# Begins a refusal of csrc/torch. That is a ValueError in older torch, and a RuntimeError in 2.16.
+_REFUSAL = "pe_kernels refuses the call: "
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _AUTOGRAD_KEYS = (
     torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
@@ -263,7 +265,12 @@ class Op(Generic[Args, Result]):
             raise
 
     def _launch(self, args: Args) -> Result:
-        return self._cpp_op(*args[: self._num_in_cpp])
+        try:
+            return self._cpp_op(*args[: self._num_in_cpp])
+        except (ValueError, RuntimeError) as error:
+            if _REFUSAL in str(error):
+                raise ValueError(str(error).partition(_REFUSAL)[2]) from None
+            raise
 
     def _lower(
         self, mode: Any, op: object, types: object, values: Sequence[object], kwargs: object
@@ -282,7 +289,8 @@ class Op(Generic[Args, Result]):
 
 def _is_refusal(error: Exception) -> bool:
     """Whether a C++ op has given up before it wrote anything, so that the call can be repeated."""
-    return isinstance(error, (ValueError, NotImplementedError)) or _OUT_OF_MEMORY in str(error)
+    text = str(error)
+    return isinstance(error, NotImplementedError) or _REFUSAL in text or _OUT_OF_MEMORY in text
 
 
 def _detached(result: Result) -> Result:
