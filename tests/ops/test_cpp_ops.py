@@ -27,7 +27,6 @@ SPECS += [
 TABLE, FREQUENCIES = (f"rotary source={x} dim=4 layout=half" for x in ("table", "frequencies"))
 MIXED = pe.LearnedRotary(torch.ones(2, 1, 1), layout="interleaved", start=0)._spec
 SPECS += [TABLE, FREQUENCIES, MIXED]
-REFUSAL = "pe_kernels refuses the call: "
 BOTH = ["q", "k", "q_weight", "k_weight"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 
@@ -130,7 +129,7 @@ def spoiled(rng, args):
 def outcome(call, args):
     try:
         return call(args)
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         return error
 
 
@@ -153,8 +152,7 @@ def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
         found = outcome(ops.call_cpp, args)
         refusals.append(isinstance(expected, Exception))
         if refusals[-1] or needs_rearranging(args):
-            assert not isinstance(expected, RuntimeError), (args, expected)
-            assert isinstance(found, IndexError) or REFUSAL in str(found), (args, expected)
+            assert isinstance(found, (ValueError, IndexError)), (args, expected)
             assert " must " in str(found)
         elif not isinstance(args, RopeOutArgs):
             torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.02)
@@ -211,10 +209,9 @@ MALFORMED = [
 
 @pytest.mark.parametrize("spec", MALFORMED, ids=lambda spec: spec[:60])
 def test_a_malformed_spec(spec):
-    with pytest.raises(ValueError, match="spec must describe an encoding"):
-        ops.call(AddArgs(torch.ones(2, 4), spec=spec))
-    with pytest.raises((ValueError, RuntimeError), match=f"{REFUSAL}spec must describe"):
-        ops.call_cpp(AddArgs(torch.ones(2, 4), spec=spec))
+    for call in (ops.call, ops.call_cpp):
+        with pytest.raises(ValueError, match="spec must describe an encoding"):
+            call(AddArgs(torch.ones(2, 4), spec=spec))
 
 
 def test_a_refusal_may_arrive_as_a_runtime_error(monkeypatch):

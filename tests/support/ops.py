@@ -36,8 +36,14 @@ def call(args):
 
 
 def call_cpp(args):
+    """A refusal is a ValueError, on every torch."""
     op = getattr(torch.ops.pe_kernels, f"_{NAMES[type(args)]}").default
-    return op(*args[: len(op._schema.arguments)])
+    try:
+        return op(*args[: len(op._schema.arguments)])
+    except RuntimeError as error:
+        if str(error).startswith("pe_kernels refuses the call: "):
+            raise ValueError(str(error)) from None
+        raise
 
 
 def opcheck(args):
