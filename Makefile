@@ -36,8 +36,8 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	  tests/core tests/ops/test_autograd.py tests/ops/test_cpp_ops.py tests/ops/test_overhead.py \
 	  tests/test_compatibility.py $(OLDEST_HF) \
 	  tests/backends/test_differential.py tests/backends/test_gpu_builds.py \
-	  -k "not (avx2 or baseline or drawn_calls and cuda or numbered_calls or machine_code \
-	  or flux2 or stored_patched_models)" $(ARGS)
+	  -k "not (avx2 or baseline or (drawn_calls or they_refuse) and cuda or numbered_calls \
+	  or machine_code or flux2 or stored_patched_models)" $(ARGS)
 
 test-newest: $(VENV)/libraries
 	$(PYTHON) -m venv $(NEWEST)

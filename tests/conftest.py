@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--only-slow", action="store_true", help="run those and no others")
 
 
-def is_slow_to_simulate(item):
+def is_slow_on_its_backend(item):
     marker = item.get_closest_marker("slow_on")
     if marker is None or backends.GPU:
         return False
@@ -26,7 +26,7 @@ def is_slow_to_simulate(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in filter(is_slow_to_simulate, items):
+    for item in filter(is_slow_on_its_backend, items):
         item.add_marker(pytest.mark.slow)
     only_slow = config.getoption("--only-slow")
     if only_slow:

@@ -293,6 +293,7 @@ def test_a_change_to_the_rotary_module_is_followed(monkeypatch, what):
     tiny.assert_same(output(patched, inputs), output(stock, inputs))
 
 
+@pytest.mark.slow
 def test_another_processor_in_a_compiled_checkpoint():
     class Other(flux_file.FluxAttnProcessor):
         pass

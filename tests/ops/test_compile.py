@@ -61,7 +61,7 @@ def assert_like_eager(compiled, model, *arguments):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.slow_on("triton", "cuda")
+@pytest.mark.slow_on("triton", "cuda", "reference")
 def test_inductor_forward_and_backward(device, dynamic):
     model = Model().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic)

@@ -277,7 +277,7 @@ def assert_steps_alike(step, traced, device="cpu"):
 
 @both
 @pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.slow_on("triton", "cuda")
+@pytest.mark.slow_on("triton", "cuda", "reference")
 def test_compiled_steps(device, turn, dynamic):
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         compiled = torch.compile(Step(turn), fullgraph=True, dynamic=dynamic)

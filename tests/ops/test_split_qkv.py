@@ -136,7 +136,7 @@ def test_second_derivatives(device, form):
 
 @pytest.mark.parametrize("trained", ["data", "weights", "last stream"])
 @pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 2), (0, 1, 2)], ids=str)
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_frozen_inputs_and_unused_outputs(form, trained, used, compiled):
     leaves, count = form.inputs(), len(form.data)
     chosen = {"data": range(count), "weights": range(count, 9), "last stream": [count - 1]}[trained]
@@ -234,7 +234,7 @@ def check_inductor(function, leaves, dynamic=False):
     assert entered(step) == []
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nor_under_inductor(form, dynamic):
     check_inductor(form.ours, form.inputs(), dynamic)
 
@@ -281,7 +281,9 @@ class Module(torch.nn.Module):
         return self.function(*leaves)
 
 
-@pytest.mark.parametrize("how", ["strict", "non-strict", "reference"])
+@pytest.mark.parametrize(
+    "how", ["strict", "non-strict", pytest.param("reference", marks=pytest.mark.slow)]
+)
 def test_export(form, how):
     batch, *lengths = torch.export.dims("batch", "text", "image")
     shapes = [{0: batch, 1: lengths[n]} for n, _ in form.data] + [None] * form.weights

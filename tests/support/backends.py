@@ -76,6 +76,8 @@ def _cpp(variant, stack):
     if os.environ.get("PE_KERNELS_TEST_ARM"):
         stack.enter_context(behind_the_cpu_ops(library_backend(arm.proxy().pe_arm_backend)))
     elif variant and not libraries.cpu.problem:
+        if variant == libraries.instruction_set():
+            pytest.skip(f"the label cpp runs {variant} on this processor")
         backend = library_backend(libraries.cpu.functions.pe_cpu_backend, variant.encode())
         if ctypes.c_char_p.from_address(backend).value != variant.encode():  # its name
             pytest.skip(f"this processor lacks {variant}")
