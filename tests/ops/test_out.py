@@ -46,6 +46,14 @@ def test_slices_of_one_projection_in_place(any_device, turn):
 
 
 @both
+@pytest.mark.parametrize("shifted", range(4), ids=["q", "k", "out[0]", "out[1]"])
+def test_one_tensor_alone_is_not_aligned(device, turn, shifted):
+    memory = torch.randn(4, 112, device=device)
+    q, k, *out = (x[int(n == shifted) :][:96].view(1, 3, 2, 16) for n, x in enumerate(memory))
+    outs.check(turn, [q, k], out, turn(q.clone(), k.clone()))
+
+
+@both
 def test_decoding_into_a_cache(device, turn):
     _, q, k, _ = projection(device, 5)
     cache, (all_q, all_k) = torch.zeros(2, 2, 9, 16, device=device).transpose(1, 2), turn(q, k)
