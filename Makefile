@@ -41,7 +41,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 
 test-newest: $(VENV)/libraries
 	$(PYTHON) -m venv $(NEWEST)
-	sed 's/==.*//' requirements/demo.txt requirements/test.txt > $(NEWEST)/unpinned.txt
+	sed -E 's/==[0-9.]+//' requirements/demo.txt requirements/test.txt > $(NEWEST)/unpinned.txt
 	$(NEWEST)/bin/pip install --quiet --no-compile --upgrade -r $(NEWEST)/unpinned.txt
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q $(PARALLEL) $(ARGS)
 
