@@ -19,7 +19,8 @@ from tests.support.builds import ROOT
 FAULTS = [
     ("cpp", "csrc/cpu/position_rows.h", "increment_low * high", "0"),
     ("cpp", "csrc/cpu/position_rows.h", "splat(-1.0f / 720)", "splat(-1.0f / 725)"),
-    ("cpp", "csrc/cpu/simd.h", "bits + 0x7fff + (bits >> 16 & 1)", "bits + 0x8000"),
+    # Ties round away from zero, whichever instruction set's code follows.
+    ("cpp", "csrc/cpu/simd.h", "(Words)v;\n#if", "(Words)v | 1;\n#if"),
     ("cpp", "csrc/cpu/tile.h", "b == cached.b && ", ""),
     ("cpp", "csrc/cpu/embed_backward.h", "(cut - low) * a.g", "(cut - low) * 4 * a.g"),
     ("cpp", "csrc/cpu/backend.cpp", "if (ids[t] != a.skipped_id)", "if (true)"),
