@@ -20,7 +20,7 @@ from pe_kernels.encodings import (
 from pe_kernels.functional import embed, norm_rotate, split_qkv
 from pe_kernels.libraries import library_paths
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ALiBi",
