@@ -4,7 +4,9 @@ Neither includes a header of Python or torch. The CPU library holds the ops, whi
 LibTorch's stable C ABI, so one build serves every supported version of both.
 """
 
+import ctypes
 import functools
+import itertools
 import os
 import platform
 import re
@@ -26,6 +28,7 @@ _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86 = {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 # A GPU runs the code of an earlier minor version, so these cover sm_75 to sm_121, but for sm_110.
 ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 _FAMILIES = {  # as torch reads them
     "Kepler": "3.5+PTX",
     "Kepler+Tesla": "3.7",
@@ -48,6 +51,10 @@ Objects = Mapping[str, tuple[Path, Sequence[str]]]  # name: source and its own f
 
 class MissingToolError(Exception):
     """The library cannot be built on this machine, through no fault in its source."""
+
+
+class CompileError(Exception):
+    """The compiler has failed, and this is what it said."""
 
 
 def ninja(
@@ -73,8 +80,25 @@ def ninja(
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "build.ninja").write_text("\n".join(lines) + "\n")
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-    subprocess.run([program, "-C", str(directory), *jobs], check=True)
+    command, log = [program, "-C", str(directory), *jobs], []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", file=sys.stderr)
+            log.append(line)
+    if process.returncode:
+        raise CompileError(_first_failure(log))
     return directory / name
+
+
+def _first_failure(log: Sequence[str]) -> str:
+    """What the compiler said. Ninja puts a line that says FAILED, and the command, before that."""
+    start = next((n + 2 for n, line in enumerate(log) if line.startswith("FAILED: ")), 0)
+    said = itertools.takewhile(lambda x: not re.match(r"\[\d+/\d+\] |ninja: build", x), log[start:])
+    lines = list(said)
+    first_error = next((n for n, line in enumerate(lines) if "error" in line), 0)
+    return "".join(lines[first_error : first_error + 12]).strip()
 
 
 def _stub(directory: Path, name: str) -> str:
@@ -153,7 +177,36 @@ def known_architectures(nvcc: str) -> list[str]:
     return subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
 
 
-def architecture_flags(listed: str | None, known: Collection[str]) -> list[str]:
+def installed_gpus() -> list[str]:
+    """Their compute capabilities, such as ``9.0``, from the driver: the build has no torch."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, major, minor, found = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), set()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    for index in range(count.value):
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, index)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, index)
+        found.add((major.value, minor.value))
+    return [f"{each[0]}.{each[1]}" for each in sorted(found)]
+
+
+def _default_architectures(known: Collection[str], gpus: Sequence[str]) -> str:
+    """The machine's GPUs, or without any the usual ones. The newest gets PTX, for later GPUs."""
+    numbers = sorted(int(x[3:]) for x in known if x[3:].isdigit())
+    if gpus:  # one that nvcc has yet to learn runs the code, or the PTX, of an earlier one
+        wanted = [int(each.replace(".", "")) for each in gpus]
+        chosen = {max((n for n in numbers if n <= each), default=each) for each in wanted}
+    else:
+        chosen = {int(each.replace(".", "")) for each in ARCHITECTURES}.intersection(numbers)
+    return " ".join(f"{n // 10}.{n % 10}" for n in sorted(chosen)) + "+PTX"
+
+
+def architecture_flags(
+    listed: str | None, known: Collection[str], gpus: Sequence[str] = ()
+) -> list[str]:
     """nvcc's flags for a ``TORCH_CUDA_ARCH_LIST`` such as ``8.0;9.0+PTX`` or ``Hopper``.
 
     Containers set that list for torch, often with GPUs that nvcc has dropped or has yet to learn.
@@ -161,9 +214,7 @@ def architecture_flags(listed: str | None, known: Collection[str]) -> list[str]:
     """
     if listed == "native":
         return ["-arch=native"]
-    if not listed:
-        usable = [each for each in ARCHITECTURES if f"sm_{each.replace('.', '')}" in known]
-        listed = " ".join(usable) + "+PTX"  # for later GPUs
+    listed = listed or _default_architectures(known, gpus)
     names = listed.replace(";", " ").replace(",", " ").split()
     flags, unknown = [], []
     for entry in " ".join(_FAMILIES.get(name, name) for name in names).split():
@@ -198,9 +249,12 @@ def cuda(directory: Path) -> Path:
         "-O3",
         "--fmad=false",
         "--threads=0",
-        *architecture_flags(listed, known_architectures(nvcc)),
+        "-Xfatbin=-compress-all",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        *architecture_flags(listed, known_architectures(nvcc), () if listed else installed_gpus()),
     ]
-    compiler += ["-Xcompiler=-fPIC,-fvisibility=hidden", *(["-ccbin", *host] * (len(host) == 1))]
+    if os.environ.get("CXX") and len(host) == 1:  # or else nvcc picks a compiler that it supports
+        compiler += ["-ccbin", *host]
     # The norms take the longest to compile, so they start first.
     sources = sorted((CSRC / "cuda").glob("*.cu"), key=lambda x: ("norm" not in x.name, x.name))
     objects = {source.stem: (source, []) for source in sources}

@@ -21,6 +21,8 @@ class Library:
         self.problem: str | None = None
         try:
             if not self.path.exists():
+                if (log := self.path.with_suffix(".log")).exists():
+                    raise OSError(f"{name} could not be built: {log.read_text(encoding='utf-8')}")
                 raise OSError(f"{name} is missing; installing with {tool} builds it")
             if _is_truncated(self.path):
                 raise OSError(f"{self.path} is truncated; reinstall pe_kernels")
@@ -51,7 +53,7 @@ def _is_truncated(path: Path) -> bool:
     return bool(path.stat().st_size < start + entry_size * entries)  # section headers come last
 
 
-# The ops, and their kernels for the CPU.
+# The ops, their kernels for the CPU, and the way to Triton's.
 cpu = Library("libpe_cpu.so", "a C++ compiler")
 
 
