@@ -14,9 +14,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pe_kernels.core import private
+
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # torch 2.16 has no jit.trace, so this question may go too.
 in_jit_trace: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
+
+
+@private.constant
+def is_exporting() -> bool:
+    """A constant, so that Dynamo calls it. In torch 2.11 it takes torch's own to be always true."""
+    return torch.compiler.is_exporting()
 
 
 def in_onnx() -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_exporting
 
 from pe_kernels.core import symbols
 from pe_kernels.hf.fusion.deferred import Deferred
@@ -25,7 +24,11 @@ def is_plain(x: Any) -> bool:
     """No DTensor, nor another subclass but for the exporter's own."""
     if type(x) in _PLAIN:
         return True
-    return is_exporting() and isinstance(x, Tensor) and not hasattr(type(x), "__tensor_flatten__")
+    return (
+        symbols.is_exporting()
+        and isinstance(x, Tensor)
+        and not hasattr(type(x), "__tensor_flatten__")
+    )
 
 
 def exact_form(values: Iterable[Any], tensors: list[Any]) -> Form | None:
@@ -98,7 +101,7 @@ def _index(size: Any, known: list[Any]) -> int | None:
         if symbols.always_holds(size == each):
             return n
     # A block that is compiled alone has one symbol for its input's length and one for its table's.
-    if symbols.varies(size) and not is_exporting():
+    if symbols.varies(size) and not symbols.is_exporting():
         for n, each in enumerate(known):
             if symbols.varies(each) and symbols.holds(size == each):
                 return n

@@ -42,7 +42,7 @@ def angles_and_gains(
 ) -> tuple[Tensor, Tensor]:
     whole, fraction = split(tokens, work, device)
     # An exported program takes no new constant while it is decomposed, as it is for ONNX.
-    by_element = torch.compiler.is_exporting() and private.is_functional(whole)
+    by_element = symbols.is_exporting() and private.is_functional(whole)
     table = constants.on_device(_table, device, spec, work, by_element)
     increments, phases, rates, gains, axes = table
     if spec.num_axes is not None:
@@ -124,7 +124,7 @@ def look_up(
     """``weight[index]`` in the working dtype. ``name`` is that of the index, for an error."""
     is_trained = weight.requires_grad or private.may_be_transformed(weight)
     widens = weight.dtype != work and is_trained and torch.is_grad_enabled()
-    if private.may_be_transformed(weight) or torch.compiler.is_exporting() or symbols.in_onnx():
+    if private.may_be_transformed(weight) or symbols.is_exporting() or symbols.in_onnx():
         # vmap would read another sample's rows, and ONNX counts a negative index from the end.
         index = index.long().where((index >= 0) & (index < weight.shape[0]), _NO_ROW)
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from pe_kernels.core import modules, private, symbols
 from pe_kernels.ops.common import layouts
@@ -32,7 +32,7 @@ def run(calls: Sequence[RopeArgs]) -> tuple[Tensor, ...]:
     tensors = [x for call in calls for x in _tensors(call)]
     if any(x.layout == torch.jagged or modules.is_dtensor(x) for x in tensors):
         return _cat(calls, [_of_subclasses(call) for call in calls])
-    if is_dynamo_compiling() and not is_exporting():
+    if is_dynamo_compiling() and not symbols.is_exporting():
         from pe_kernels.ops.rope import in_graph
 
         return in_graph.run(*[tuple(call) for call in calls])  # type: ignore[no-any-return]
@@ -49,7 +49,7 @@ def _tensors(call: RopeArgs) -> list[Tensor]:
 
 def _must_see_through(calls: Sequence[RopeArgs], tensors: Sequence[Tensor]) -> bool:
     if (
-        is_exporting()
+        symbols.is_exporting()
         or symbols.in_jit_trace()
         or private.has_transform()
         or private.dual_level() >= 0
