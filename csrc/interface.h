@@ -2,6 +2,8 @@
 //
 // Sizes and strides count elements. The ops have checked all that does not depend on a tensor's
 // values. Kernels check ids, and the rows of a learned table.
+//
+// pe_kernels/ops/common/triton/interface.py declares the kernels' structs again, for Triton.
 #pragma once
 
 #include <cstdint>
@@ -119,6 +121,7 @@ struct NormParameter {
   const void* data;
   void* grad;  // contiguous, or null if it is not wanted
   float* partials;
+  int64_t by_head;  // it was given for each head, though there may be only one
 };
 
 // In a grouped projection, a key head and a value head follow each group of query heads.
@@ -199,20 +202,19 @@ struct SortIds {
   int64_t* order;   // the token at each place
   int64_t* starts;  // row r has the places from starts[r] up to starts[r + 1]
   int64_t* keys;    // scratch: each tile sorted, and filled up with keys above all others
+  int32_t* narrowed;
 };
 
 // What a GPU backend has beside its kernels. All of it works on the thread's current device.
 struct GpuFunctions {
   int (*sort_ids)(const SortIds&, void* stream);
-  // For more ids than that takes, torch sorts them between these two. The first leaves them in 32
-  // bits, and the second takes them in order and fills sorted_ids and starts.
-  int (*narrow_ids)(const SortIds&, int32_t* narrowed, void* stream);
+  // For more ids than that takes, torch sorts them between these two. The first fills `narrowed`,
+  // and the second takes them in order and fills sorted_ids and starts.
+  int (*narrow_ids)(const SortIds&, void* stream);
   int (*find_starts)(const SortIds&, void* stream);
 
-  // Returns once the copy is whole. Its memory is not torch's, so no CUDA graph's pool holds it.
-  int (*upload)(const void* from, int64_t bytes, void* stream, void** copy);
-  void (*release)(void* copy);  // waits for the kernels that read it
   bool (*is_capturing)(void* stream);
+  int (*fault)();  // the status of an earlier kernel that has left the device unusable, or kOk
   const char* (*describe_error)(int status);
 };
 
@@ -224,7 +226,8 @@ struct Backend {
   int (*norm_rotate)(const Norm&, void* stream);
   int (*norm_rotate_backward)(const Norm&, void* stream);
   int (*convert_frequencies)(const Frequencies&, void* stream);
-  const GpuFunctions* gpu;  // null for a CPU
+  const GpuFunctions* gpu;    // null for a CPU
+  bool chunks_q_and_k_apart;  // so their rows_per_chunk may differ
 };
 
 // The best that the processor has, up to the instruction set of that name. Null for no such name.
@@ -237,6 +240,7 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
 PE_EXPORT void pe_use_threads(CountThreads, ParallelFor);
 
 PE_EXPORT const Backend* pe_cuda_backend();
+PE_EXPORT const Backend* pe_triton_backend();
 
 // The checksum of this file that a library was built with.
 PE_EXPORT int64_t pe_interface_checksum();

@@ -15,7 +15,6 @@ from pe_kernels import libraries
 from pe_kernels.core import checks
 
 NAMES = ("cpp", "triton", "cuda", "reference")
-IN_CPP = ("cpp", "cuda")  # those behind the C++ ops
 DEVICE_TYPES = {"cpp": "cpu", "triton": "cuda", "cuda": "cuda"}  # the reference serves any
 _CHOICES = ("auto", *NAMES)
 _OLDEST_FOR_TRITON = (8, 0)  # NVIDIA's compute capability; before it, bfloat16 does not compile
@@ -54,6 +53,8 @@ def _cuda_problem(index: int) -> str | None:
 
 @functools.cache
 def _triton_problem(index: int) -> str | None:
+    if libraries.cpu.problem:  # which has the ops that launch it
+        return libraries.cpu.problem
     if (
         not torch.version.hip
         and (has := torch.cuda.get_device_capability(index)) < _OLDEST_FOR_TRITON
@@ -62,7 +63,9 @@ def _triton_problem(index: int) -> str | None:
             *_OLDEST_FOR_TRITON, *has
         )
     try:
-        importlib.import_module("pe_kernels.ops.common.triton.kernels")
+        if importlib.import_module("triton").knobs.runtime.interpret:
+            return "TRITON_INTERPRET is set, and Triton's interpreter cannot read a GPU's memory"
+        importlib.import_module("pe_kernels.ops.triton_backend")
         # Triton builds its driver on first use, which takes a C compiler.
         importlib.import_module("triton.runtime").driver.active.get_current_target()
     except Exception as error:
@@ -106,10 +109,11 @@ def select(choice: str | None, device: torch.device, dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def selects_cpp_ops(choice: str | None, device: torch.device) -> bool:
-    """Whether ``select`` is sure to give one of ``IN_CPP``, for a dtype that has kernels."""
-    name = _PREFERENCE.get(device.type, [None])[0] if choice == "auto" else choice
-    return name in IN_CPP and _obstacle(name, device, torch.float32) is None
+def kernels_for(choice: str | None, device: torch.device) -> str | None:
+    """What ``select`` gives for a dtype that has kernels. None is the reference, or an error."""
+    asked = [name for name in DEVICE_TYPES if name == choice]
+    names = _PREFERENCE.get(device.type, ()) if choice == "auto" else asked
+    return next((x for x in names if _obstacle(x, device, torch.float32) is None), None)
 
 
 def check_default() -> None:
@@ -147,6 +151,10 @@ def use_backend(name: str) -> Iterator[None]:
     """
     previous, state.choice = state.choice, checks.choice("name", name, _CHOICES)
     try:
-        yield
+        if name == _DEFAULT or torch.compiler.is_compiling():
+            yield
+        else:  # a checkpoint repeats forward in backward, and autograd's threads have no choice set
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
     finally:
         state.choice = previous

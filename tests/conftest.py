@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from tests.support import backends
 
 # Or Inductor would compile and load a probe of each instruction set, in each process.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+if backends.MOCK:  # where Inductor's own kernels would do nothing
+    importlib.import_module("torch._inductor.config").fallback_by_default = True
 
 
 def pytest_addoption(parser):
@@ -18,7 +21,7 @@ def pytest_addoption(parser):
 
 def is_slow_on_its_backend(item):
     marker = item.get_closest_marker("slow_on")
-    if marker is None or backends.GPU:
+    if marker is None or (backends.GPU and not backends.MOCK):
         return False
     given = item.callspec.params
     return (given.get("device") or given["any_device"]).partition("-")[0] in marker.args
@@ -38,7 +41,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("slow") and not (only_slow or config.getoption("--slow")):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
         if item.get_closest_marker("gpu") and not backends.GPU:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or the mock: make test-mock"))
+        if (marker := item.get_closest_marker("not_on_the_mock")) and backends.MOCK:
+            item.add_marker(pytest.mark.skip(reason=f"on the mock, {marker.args[0]}"))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -72,7 +77,7 @@ def any_device(request):
 def many_rows_per_thread(monkeypatch):
     """Gives small calls the tiling of large ones, which a simulation could not finish."""
     if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.ops.common.triton.launch.BUSY_PROGRAMS", 1)
+        monkeypatch.setattr("pe_kernels.ops.common.triton.blocks.BUSY_PROGRAMS", 1)
     if backends.current() != "cuda":
         yield
         return
@@ -81,9 +86,7 @@ def many_rows_per_thread(monkeypatch):
 
 
 @pytest.fixture
-def few_partial_sums(monkeypatch):
+def few_partial_sums():
     """Of the gradient of a weight or of frequencies, so that each takes many rounds."""
-    if backends.current() == "triton":
-        monkeypatch.setattr("pe_kernels.ops.rope.triton.norm_tiling._MIN_ROWS_IN_SUM", 24)
     with backends.tuned(libraries.cpu.functions, "pe_min_rows_in_sum", 24):
         yield

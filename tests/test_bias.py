@@ -221,6 +221,7 @@ def test_from_pretrained(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_on_the_mock("Inductor's kernels do nothing")
 def test_compiled_flex_attention_on_a_gpu(bias):
     torch.compiler.reset()
     bias.cuda()

@@ -128,7 +128,7 @@ for name, arguments, more, returns in [
         "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     ),
 ]:
-    SCHEMAS.append(f"_{name}({arguments}) -> {returns}")
+    SCHEMAS += [f"{prefix}{name}({arguments}) -> {returns}" for prefix in ("_", "_triton_")]
     SCHEMAS.append(f"{name}({arguments}{more}, str? backend) -> {returns.replace('?', '')}")
 
 
@@ -279,7 +279,8 @@ def test_stored_tables_still_rotate(version):
 
 @pytest.mark.parametrize("version", VERSIONS[1:])
 def test_stored_gpu_records_still_load(version):
-    assert "changed since it ran" in gpu_record.table(stored.FOLDER / version / "gpu-record.json")
+    table = gpu_record.table(stored.FOLDER / version / "gpu-record.json")
+    assert "| tests | failed on NVIDIA H100 80GB HBM3 | CUDA kernels, Triton kernels," in table
 
 
 @pytest.mark.parametrize("version", VERSIONS)

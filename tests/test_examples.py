@@ -16,6 +16,9 @@ import pe_kernels as pe
 ROOT = Path(__file__).parents[1]
 TEXT = "Déjà vu, 位置 and 🙂.\nA second line.\n" * 8
 
+for package in ("matplotlib", "tqdm"):
+    pytest.importorskip(package)
+
 # The examples import their neighbours, as scripts do.
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples")

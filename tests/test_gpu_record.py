@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_record, results
+from tests.support import processes
 from tests.support.builds import ROOT
 
 MACHINE = {"hardware": "Some GPU"}
@@ -38,20 +39,31 @@ def test_a_run_counts_only_for_the_sources_that_it_saw(tmp_path, change):
         assert gpu_record.record(path, stage, command, MACHINE) == status
     for folder in ("csrc", "pe_kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
-    ran = "| passed on Some GPU | not run | failed on Some GPU | not run | not run |"
-    assert gpu_record.table(path, tmp_path).count(ran) == 3
+    ran = "| check | passed on Some GPU | {0} |\n| tests | failed on Some GPU | {0} |\n"
+    ran += "| training | not run |  |"
+    assert ran.format("nothing") in gpu_record.table(path, tmp_path)
 
     file = tmp_path / "csrc/cuda" / ("new.cu" if change == "add" else "add.cu")
     file.unlink() if change == "remove" else file.write_text("// changed")
-    table = gpu_record.table(path, tmp_path)
-    assert table.count(ran) == 2 and "| CUDA kernels | changed since it ran |" in table
+    assert ran.format("CUDA kernels") in gpu_record.table(path, tmp_path)
 
 
 @pytest.mark.slow
 def test_a_stage_that_runs_out_of_time_is_stopped_and_says_so(tmp_path):
     path, command = tmp_path / "record.json", [sys.executable, "-c", "import time; time.sleep(600)"]
     assert gpu_record.record(path, "training", command, MACHINE, seconds=0.2) == 1
-    assert gpu_record.table(path).count("| not run | cut off on Some GPU | not run |") == 3
+    assert "| training | cut off on Some GPU | nothing |" in gpu_record.table(path)
+
+
+def test_the_gpu_tests_are_collected_with_only_the_packages_that_are_named():
+    optional = "accelerate diffusers matplotlib onnx onnxruntime onnxscript peft torchao tqdm"
+    code = f"""
+        import sys, pytest
+
+        sys.modules.update(dict.fromkeys({optional!r}.split() + ["transformers"]))
+        sys.exit(pytest.main(["-q", "--collect-only", "tests"]))
+    """
+    assert "tests/backends/gpu/test_graphs.py" in processes.script(code).stdout
 
 
 def test_a_stage_keeps_the_rows_of_other_stages_but_not_of_other_machines(tmp_path):

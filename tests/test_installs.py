@@ -22,7 +22,7 @@ OLDEST, TORCH, NEWEST = "torch==2.11.0", "torch==2.13.0", "torch>=2.16"
 
 
 def run(*command, cwd, **environment):
-    clean = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    clean = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     environment = {**clean, "PE_KERNELS_BUILD_CUDA": "0", **environment}
     result = subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True

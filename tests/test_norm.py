@@ -209,7 +209,7 @@ def test_slices_of_a_projection_are_not_copied_or_written(device):
         outputs = step()
     assert all(y.transpose(1, 2).is_contiguous() for y in outputs)
     assert all(map(torch.equal, (fused, *weights, *grads), before))
-    if backends.current() != "reference" and not backends.is_interpreted():
+    if backends.current() != "reference":
         ops = {event.name for event in profiler.events() if event.name.startswith("aten::")}
         assert ops <= {"aten::empty_strided", "aten::new_empty", "aten::empty"}
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from matplotlib import pyplot
 
 import pe_kernels as pe
-from pe_kernels import plot
+
+pyplot = pytest.importorskip("matplotlib.pyplot")
+plot = pe.plot
 
 
 @pytest.fixture(autouse=True)

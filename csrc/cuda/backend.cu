@@ -1,6 +1,7 @@
 // The CUDA backend. Kernels go to the calling thread's current device.
 
 #include "norm_slices.cuh"
+#include "runtime.cuh"
 
 namespace pe {
 
@@ -15,7 +16,7 @@ int launch_rotate(const Geometry&, const Buffers&, const Tiling&, void* stream);
 int launch_embed_backward(const EmbedBackward&, void* stream);
 int launch_convert_frequencies(const Frequencies&, void* stream);
 int launch_sort_ids(const SortIds&, void* stream);
-int launch_narrow_ids(const SortIds&, int32_t* narrowed, void* stream);
+int launch_narrow_ids(const SortIds&, void* stream);
 int launch_find_starts(const SortIds&, void* stream);
 
 static int encode(const Geometry& g, const Buffers& io, void* stream) {
@@ -65,8 +66,8 @@ static int norm_rotate(const Norm& a, void* stream) {
 }
 
 PE_EXPORT const Backend* pe_cuda_backend() {
-  static const GpuFunctions gpu{launch_sort_ids, launch_narrow_ids, launch_find_starts, upload,
-                                release,         is_capturing,      describe_error};
+  static const GpuFunctions gpu{
+      launch_sort_ids, launch_narrow_ids, launch_find_starts, is_capturing, fault, describe_error};
   static const Backend backend{"cuda",      encode,      launch_embed_backward,
                                norm_rotate, norm_rotate, launch_convert_frequencies,
                                &gpu};

@@ -100,51 +100,15 @@ template <class... Arguments>
 int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void* stream,
            const Arguments&... arguments) {
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  return cudaLaunchKernel(kernel, grid, block, pointers, 0, static_cast<cudaStream_t>(stream));
+  const auto function = reinterpret_cast<const void*>(kernel);  // CUDA 12.4 needs the cast
+  return cudaLaunchKernel(function, grid, block, pointers, 0, static_cast<cudaStream_t>(stream));
 }
 
 // Fails if the library has no code for the device, or the driver is too old for it.
 template <class Kernel>
 int can_run(Kernel* kernel) {
   cudaFuncAttributes attributes;
-  return cudaFuncGetAttributes(&attributes, kernel);
-}
-
-// Lets this thread allocate and free while another one captures a graph.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-static inline int upload(const void* from, int64_t bytes, void* stream, void** copy) {
-  const RelaxedCapture relaxed;
-  const auto on = static_cast<cudaStream_t>(stream);
-  if (const int status = cudaMalloc(copy, bytes)) return status;
-  int status = cudaMemcpyAsync(*copy, from, bytes, cudaMemcpyHostToDevice, on);
-  if (!status) status = cudaStreamSynchronize(on);  // so that any stream may read it
-  if (status) cudaFree(*copy);
-  return status;
-}
-
-// cudaFree waits for the device, and so needs to know no stream.
-static inline void release(void* copy) {
-  const RelaxedCapture relaxed;
-  cudaFree(copy);
-}
-
-static inline bool is_capturing(void* stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (stream) cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
-static inline const char* describe_error(int status) {
-  return cudaGetErrorString(static_cast<cudaError_t>(status));
+  return cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel));
 }
 
 }  // namespace pe

@@ -75,9 +75,9 @@ PE_KERNEL merge_tiles(PE_ARGUMENT SortIds a) {
   }
 }
 
-PE_KERNEL narrow_ids(PE_ARGUMENT SortIds a, int32_t* narrowed) {
+PE_KERNEL narrow_ids(PE_ARGUMENT SortIds a) {
   const int64_t n = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (n < a.tokens) narrowed[n] = clamped_id(a, n);
+  if (n < a.tokens) a.narrowed[n] = clamped_id(a, n);
 }
 
 // Threads are assigned as in merge_tiles. The ids are already sorted.
@@ -108,8 +108,8 @@ int launch_sort_ids(const SortIds& a, void* stream) {
   return launch_grid(merge_tiles, grid_of(a.tokens + a.num_rows + 1), stream, a);
 }
 
-int launch_narrow_ids(const SortIds& a, int32_t* narrowed, void* stream) {
-  return launch_grid(narrow_ids, grid_of(a.tokens), stream, a, narrowed);
+int launch_narrow_ids(const SortIds& a, void* stream) {
+  return launch_grid(narrow_ids, grid_of(a.tokens), stream, a);
 }
 
 int launch_find_starts(const SortIds& a, void* stream) {

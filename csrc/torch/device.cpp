@@ -5,6 +5,7 @@
 #include <atomic>
 #include <new>
 #include <stdexcept>
+#include <thread>
 
 #include "settings.h"
 
@@ -13,31 +14,59 @@ namespace {
 
 std::atomic<const Backend*> cpu_backend, cuda_backend;
 
-const Backend& backend_for(const Tensor& x) {
-  if (const Backend* const backend = x.is_cpu() ? cpu_backend : cuda_backend) return *backend;
-  if (x.is_cpu()) return *settings().cpu_backend;
+const Backend& backend_for(int32_t gpu_index, GpuKernels kernels) {
+  if (gpu_index < 0) {
+    const Backend* const backend = cpu_backend;
+    return backend ? *backend : *settings().cpu_backend;
+  }
+  if (kernels == GpuKernels::kTriton) return *pe_triton_backend();
+  if (const Backend* const backend = cuda_backend) return *backend;
   throw std::runtime_error(
       "pe_kernels has no CUDA kernels in this process: load every file of "
       "pe_kernels.library_paths(), from one install that was built with nvcc");
 }
 
-void* current_stream(int32_t device_index) {
-  static const auto get = [] {
-    void* const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* const found = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    return reinterpret_cast<decltype(&aoti_torch_get_current_cuda_stream)>(found);
-  }();
-  void* stream = nullptr;
-  check_status(!get || get(device_index, &stream), "find the current CUDA stream");
-  return stream;
+// Torch's library for ROCm has the same functions as that for CUDA.
+void* find_gpu_function(const char* name) {
+  for (const char* file : {"libtorch_cuda.so", "libtorch_hip.so"}) {
+    void* const library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
+    if (void* const found = library ? dlsym(library, name) : nullptr) return found;
+  }
+  throw std::runtime_error(std::string("pe_kernels could not find torch's ") + name);
 }
+
+#define PE_GPU_FUNCTION(name) reinterpret_cast<decltype(&name)>(find_gpu_function(#name))
 
 }  // namespace
 
-Device::Device(const Tensor& x)
-    : backend(backend_for(x)), index(x.is_cpu() ? -1 : x.device_index), guard_(index) {
-  check_status(guard_.status, "select the GPU");
-  if (index >= 0) stream = current_stream(index);
+Device::Device(int32_t gpu_index, GpuKernels kernels)
+    : backend(backend_for(gpu_index, kernels)), index(gpu_index) {
+  if (index < 0) return;
+  static const auto get_stream = PE_GPU_FUNCTION(aoti_torch_get_current_cuda_stream);
+  DeviceGuardOpaque* guard = nullptr;
+  check_status(aoti_torch_create_device_guard(index, &guard), "select the GPU");
+  guard_.reset(guard);
+  check_status(get_stream(index, &stream), "find the current CUDA stream");
+}
+
+Tensor Device::upload(const std::vector<uint32_t>& values, const Tensor& beside) const {
+  static const auto enter_stream = PE_GPU_FUNCTION(aoti_torch_create_cuda_stream_guard);
+  static const auto leave_stream = PE_GPU_FUNCTION(aoti_torch_delete_cuda_stream_guard);
+  // On another thread: mode="reduce-overhead" sends this one's allocations to a pool that it
+  // reuses.
+  Tensor copy;
+  std::thread([&] {
+    CUDAStreamGuardOpaque* guard = nullptr;
+    if (enter_stream(stream, index, &guard)) return;
+    try {
+      copy = beside.new_empty({static_cast<int64_t>(values.size())}, kInt32);
+    } catch (const DeviceFailure&) {  // the calling thread throws it
+    }
+    leave_stream(guard);
+  }).join();
+  if (!copy) beside.out_of_memory("allocate an encoding's frequencies");
+  copy.upload(values.data());
+  return copy;
 }
 
 void Device::fail(int status) const {

@@ -27,7 +27,7 @@ void check_table(const Tensor& table, const Spec& spec, const Tensor& rows) {
 }
 
 // For a call whose ids and rows have been checked, but for their width.
-Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims) {
+Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims, GpuKernels kernels) {
   auto& [ids, rows, table, arguments, unencoded_id] = call;
   const Tensor& source = ids ? ids : rows;
   const Dims order = ids ? kRowMajor : rows.memory_order();
@@ -36,7 +36,7 @@ Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims) {
   check_table(table, spec, rows);
   arguments.prepare(spec, source, dims, order);
 
-  const Device device(rows);
+  const Device device(rows, kernels);
   Dims sizes = source.sizes;
   sizes[dims.count] = rows.width();
   Tensor out = rows.new_empty(dims.count + 1, sizes, order, rows.dtype);
@@ -46,7 +46,7 @@ Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims) {
 
   Geometry g{};
   Buffers io{{rows.data()}, {out.mutable_data()}, ids.data(), table.data()};
-  io.freqs = spec.freqs_on(device);
+  io.freqs = spec.freqs_on(device, rows);
   spec.describe(&g, rows.type, rows.width(), spec.first_channel(rows.width()));
   arguments.describe(&g, &io);
   const KernelDims kernel_dims = describe_positions(&g, &io, spec, arguments.at, source, dims);
@@ -73,7 +73,7 @@ Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims) {
 
 }  // namespace
 
-void embed(StableIValue* values) {
+void embed(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   Call call{stack.tensor("ids"), stack.tensor("weight"), stack.optional_tensor("the learned table"),
             RowArguments(&stack)};
@@ -87,10 +87,11 @@ void embed(StableIValue* values) {
   const int64_t padding_id = padding_row(padding_idx, weight.sizes[0]);
   if (!encode_padding) call.unencoded_id = padding_id;
   const auto spec = find_spec(call.arguments.at.spec.view());
-  values[0] = encode(call, *spec, TokenDims(ids, ids.dim, call.arguments.at.seq_dim)).release();
+  values[0] =
+      encode(call, *spec, TokenDims(ids, ids.dim, call.arguments.at.seq_dim), kernels).release();
 }
 
-void add(StableIValue* values) {
+void add(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   Call call{
       {}, stack.tensor("x"), stack.optional_tensor("the learned table"), RowArguments(&stack)};
@@ -99,7 +100,8 @@ void add(StableIValue* values) {
   x.check(x);
   const auto spec = find_spec(call.arguments.at.spec.view());
   if (spec->kind == kRotary) refuse("spec must be an encoding that is added, got a rotary one");
-  values[0] = encode(call, *spec, TokenDims::of_rows(x, call.arguments.at.seq_dim)).release();
+  values[0] =
+      encode(call, *spec, TokenDims::of_rows(x, call.arguments.at.seq_dim), kernels).release();
 }
 
 }  // namespace pe::ops

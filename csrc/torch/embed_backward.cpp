@@ -45,14 +45,17 @@ struct SortedIds {
     Tensor flat;
     if (a.id_type == kInt64 && a.num_rows <= INT32_MAX) {  // 32 bits take half the radix passes
       flat = ids.new_empty({a.tokens}, kInt32);
-      device.check(gpu.narrow_ids(a, static_cast<int32_t*>(flat.mutable_data()), device.stream));
+      a.narrowed = static_cast<int32_t*>(flat.mutable_data());
+      device.check(gpu.narrow_ids(a, device.stream));
     } else {
       flat = ids.view(1, {a.tokens}, {1});
     }
     // sort.stable(Tensor self, *, bool? stable, int dim, bool descending) -> (Tensor, Tensor)
     StableIValue values[] = {flat.release(), reinterpret_cast<StableIValue>(new StableIValue(true)),
                              0, false};
-    check_status(torch_call_dispatcher("aten::sort", "stable", values, kTargetVersion), "sort ids");
+    if (torch_call_dispatcher("aten::sort", "stable", values, kTargetVersion)) {
+      ids.out_of_memory("sort " + std::to_string(a.tokens) + " ids");
+    }
     Stack results(values);
     const Tensor in_order = results.tensor("ids");
     order = results.tensor("order");
@@ -96,7 +99,7 @@ int launch_on_gpu(const Device& device, EmbedBackward a, const Tensor& ids) {
 
 }  // namespace
 
-void embed_backward(StableIValue* values) {
+void embed_backward(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   Tensor ids = stack.tensor("ids"), grad = stack.tensor("grad");
   RowArguments arguments(&stack);
@@ -120,7 +123,7 @@ void embed_backward(StableIValue* values) {
   arguments.prepare(*spec, ids, dims, kRowMajor);
   const int64_t skipped_id = padding_row(padding_idx, num_rows);
 
-  const Device device(grad);
+  const Device device(grad, kernels);
   Tensor out = grad.new_empty({num_rows, grad.width()}, out_type);
   if (grad.numel() == 0) {
     out.zero();
@@ -143,7 +146,7 @@ void embed_backward(StableIValue* values) {
   a.g.inverse = true;
   a.g.id_type = ids.type;
   a.io.ids = ids.data();
-  a.io.freqs = spec->freqs_on(device);
+  a.io.freqs = spec->freqs_on(device, grad);
   a.out_type = out_type;
   a.num_rows = num_rows;
   a.skipped_id = skipped_id;

@@ -2,12 +2,15 @@
 //
 // They have no autograd. Python's ops of the same names, without the underscore, have it and call
 // these. AOTInductor packages name them, so a schema may only gain arguments with defaults.
+//
+// Each has a twin, such as _triton_embed, that launches Triton's kernels in place of CUDA's. So a
+// compiled graph keeps its backend, on whichever thread it runs.
 
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "../interface.h"
-#include "ops.h"
-#include "tensor.h"
+#include "device.h"
 
 namespace pe {
 namespace {
@@ -25,28 +28,53 @@ namespace {
   "key_heads, bool grouped"
 #define PE_ROPE PE_Q_AND_K ", " PE_OPTIONS ", bool inverse"
 
-template <void (*kKernel)(StableIValue*)>
+using Boxed = void (*)(StableIValue*, uint64_t, uint64_t);
+
+template <auto kOp, GpuKernels kKernels>
 void boxed(StableIValue* values, uint64_t, uint64_t) {
-  kKernel(values);
+  try {
+    kOp(values, kKernels);
+  } catch (const DeviceFailure& failure) {
+    if (failure.gpu_index < 0) throw;
+    const Device device(failure.gpu_index, kKernels);
+    device.check(device.backend.gpu->fault());
+    throw;
+  }
 }
+
+struct Twins {
+  Boxed plain, triton;
+};
+
+template <auto kOp>
+constexpr Twins twins{boxed<kOp, GpuKernels::kCuda>, boxed<kOp, GpuKernels::kTriton>};
 
 constexpr struct {
   const char* schema;
-  void (*kernel)(StableIValue*, uint64_t, uint64_t);
+  Twins kernels;
 } kOps[] = {
     {"_embed(Tensor ids, Tensor weight, Tensor? table, " PE_ROWS
      ", int? padding_idx, bool encode_padding) -> Tensor",
-     boxed<ops::embed>},
-    {"_add(Tensor x, Tensor? table, " PE_ROWS ") -> Tensor", boxed<ops::add>},
+     twins<ops::embed>},
+    {"_add(Tensor x, Tensor? table, " PE_ROWS ") -> Tensor", twins<ops::add>},
     {"_embed_backward(Tensor ids, Tensor grad, " PE_ROWS
      ", SymInt? padding_idx, SymInt num_rows, ScalarType dtype) -> Tensor",
-     boxed<ops::embed_backward>},
-    {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", boxed<ops::rope>},
-    {"_rope_out(" PE_ROPE ", bool out_is_new, Tensor(a!)[] out) -> ()", boxed<ops::rope_out>},
+     twins<ops::embed_backward>},
+    {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", twins<ops::rope>},
+    {"_rope_out(" PE_ROPE ", bool out_is_new, Tensor(a!)[] out) -> ()", twins<ops::rope_out>},
     {"_rope_backward(" PE_Q_AND_K ", Tensor? q_grad, Tensor? k_grad, Tensor? v_grad, " PE_OPTIONS
      ", bool[] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-     boxed<ops::rope_backward>},
+     twins<ops::rope_backward>},
 };
+
+std::vector<std::pair<std::string, Boxed>> all_ops() {
+  std::vector<std::pair<std::string, Boxed>> all;
+  for (const auto& op : kOps) {
+    all.emplace_back(op.schema, op.kernels.plain);
+    all.emplace_back(std::string("_triton") + op.schema, op.kernels.triton);
+  }
+  return all;
+}
 
 // The handles are never freed, so the ops stay for the life of the process. A second copy of the
 // library finds them defined, and leaves them to the first.
@@ -54,15 +82,15 @@ bool register_ops() {
   TorchLibraryOpaque* library;
   if (aoti_torch_library_init_fragment("pe_kernels", "library.cpp", __LINE__, &library))
     return false;
-  for (const auto& op : kOps) {
-    if (aoti_torch_library_def(library, op.schema)) return false;
+  for (const auto& [schema, kernel] : all_ops()) {
+    if (aoti_torch_library_def(library, schema.c_str())) return false;
   }
   for (const char* key : {"CPU", "CUDA"}) {
     if (aoti_torch_library_init_impl("pe_kernels", key, "library.cpp", __LINE__, &library))
       return false;
-    for (const auto& op : kOps) {
-      const std::string schema = op.schema, name = schema.substr(0, schema.find('('));
-      if (torch_library_impl(library, name.c_str(), op.kernel, kTargetVersion)) return false;
+    for (const auto& [schema, kernel] : all_ops()) {
+      const std::string name = schema.substr(0, schema.find('('));
+      if (torch_library_impl(library, name.c_str(), kernel, kTargetVersion)) return false;
     }
   }
   pe_use_threads(torch_get_num_threads, torch_parallel_for);
@@ -77,7 +105,7 @@ bool register_ops() {
 PE_EXPORT const char* pe_schemas() {
   static const std::string schemas = [] {
     std::string text;
-    for (const auto& op : kOps) text += op.schema + std::string("\n");
+    for (const auto& [schema, kernel] : all_ops()) text += schema + "\n";
     return text;
   }();
   return schemas.c_str();

@@ -6,13 +6,20 @@
 
 #include "stable_abi.h"
 
+namespace pe {
+
+// Those that serve a call on a GPU.
+enum class GpuKernels { kCuda, kTriton };
+
+}  // namespace pe
+
 namespace pe::ops {
 
-void embed(StableIValue* values);
-void add(StableIValue* values);
-void embed_backward(StableIValue* values);
-void rope(StableIValue* values);
-void rope_out(StableIValue* values);
-void rope_backward(StableIValue* values);
+void embed(StableIValue* values, GpuKernels);
+void add(StableIValue* values, GpuKernels);
+void embed_backward(StableIValue* values, GpuKernels);
+void rope(StableIValue* values, GpuKernels);
+void rope_out(StableIValue* values, GpuKernels);
+void rope_backward(StableIValue* values, GpuKernels);
 
 }  // namespace pe::ops

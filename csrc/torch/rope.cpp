@@ -37,14 +37,14 @@ void check_mask(const RopeCall& call, const bool* mask) {
 
 }  // namespace
 
-void rope(StableIValue* values) {
+void rope(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   RopeCall call;
   call.take_forward(&stack);
 
   const auto spec = find_spec(call.at->spec.view());
   check(call, *spec);
-  const Device device(call.q.in);
+  const Device device(call.q.in, kernels);
   call.q.out = call.new_output(call.q.in);
   if (call.k.in) call.k.out = call.new_output(call.k.in);
   const HugePages for_q(call.q.out), for_k(call.k.out);
@@ -53,7 +53,7 @@ void rope(StableIValue* values) {
   values[1] = release_optional(call.k.out);
 }
 
-void rope_out(StableIValue* values) {
+void rope_out(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   RopeCall call;
   call.take_forward(&stack);
@@ -76,12 +76,12 @@ void rope_out(StableIValue* values) {
   }
   check_outputs(call);
   call.given_out = !out_is_new;
-  if (call.given_out) return run(call, *spec, Device(q.in));
+  if (call.given_out) return run(call, *spec, Device(q.in, kernels));
   const HugePages for_q(q.out), for_k(k.out), for_v(v.out);
-  run(call, *spec, Device(q.in));
+  run(call, *spec, Device(q.in, kernels));
 }
 
-void rope_backward(StableIValue* values) {
+void rope_backward(StableIValue* values, GpuKernels kernels) {
   Stack stack(values);
   RopeCall call;
   Tensors &q = call.q, &k = call.k, &v = call.v;
@@ -109,7 +109,7 @@ void rope_backward(StableIValue* values) {
                     "have the dtype and shape of its output");
   }
 
-  const Device device(q.in);
+  const Device device(q.in, kernels);
   Tensor of_qkv, none;
   if (mask[kOfInput]) (call.qkv ? of_qkv : q.out) = (call.qkv ? call.qkv : q.in).empty_like();
   if (mask[kOfInput + 1]) k.out = k.in.empty_like();

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "rope.h"
 
 // Under each partial sum of a weight's gradient. The tests raise it, so that small calls take the
@@ -55,7 +57,7 @@ struct Launch {
     spec.describe(g, first.in.type, channels.width, channels.first_rotated);
     g->inverse = call.inverse || call.is_backward;
     g->given_out = call.given_out;
-    io->freqs = spec.freqs_on(device);
+    io->freqs = spec.freqs_on(device, first.in);
     if (spec.source != kFromSpec) describe_angles(g, io, call, spec, dims);
     KernelDims found = describe_positions(g, io, spec, *call.at, first.in, dims);
     // A weight, a mean or an angle may go by the true heads, so the batch does not join them.
@@ -92,16 +94,18 @@ struct Launch {
     a.adds_to_freq_grad = is_second;
     a.freq_grad =
         tensors.size() ? static_cast<float*>(call.frequencies_out.mutable_data()) : nullptr;
-    bool by_head = a.across_heads || a.g.angles.heads > 1;
-    for (const Tensors* x : tensors) {
-      by_head = by_head || x->weight.goes_by_head(a.g.width) || x->bias.goes_by_head(a.g.width);
-    }
+    const auto goes_by_head = [&](const Tensors* x) {
+      return a.across_heads || a.g.angles.heads > 1 || x->weight.goes_by_head(a.g.width) ||
+             x->bias.goes_by_head(a.g.width);
+    };
+    const bool all_go_by_head = !device.backend.chunks_q_and_k_apart &&
+                                std::any_of(tensors.begin(), tensors.end(), goes_by_head);
     const int64_t freq_row = a.freq_grad ? a.g.axes * a.g.angles.pairs : 0;
     Tensor owners[2][3];  // of the partial sums
     int n = 0;
     for (const Tensors* x : tensors) {
       NormTensor& described = a.tensors[n] = describe_norm(*x, dims);
-      described.rows_per_chunk = by_head ? described.heads : 1;
+      described.rows_per_chunk = all_go_by_head || goes_by_head(x) ? described.heads : 1;
       if (x->weight.out || x->bias.out || a.freq_grad) {
         described.partial_rows = partial_rows(described, max(a.g.width, freq_row));
       }
@@ -150,6 +154,7 @@ struct Launch {
   static NormParameter describe_parameter(const Parameter& given, int64_t heads, int64_t width) {
     NormParameter described{given.in.type, 1, 0, given.in.data(), given.out.mutable_data()};
     if (given.goes_by_head(width)) {
+      described.by_head = true;
       described.rows = heads;
       described.stride = given.in.dim == 2 ? given.in.strides[0] : width;
     }

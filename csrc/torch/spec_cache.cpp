@@ -43,32 +43,28 @@ Cache& cache = *new Cache;
 }  // namespace
 
 CachedSpec::~CachedSpec() {
-  if (is_captured_) return;  // by one thread, while another evicted it
-  for (const Copy& copy : copies_) {
-    const DeviceGuard guard(copy.device_index);
-    copy.gpu->release(copy.data);
-  }
+  if (!is_captured_) return;
+  for (Copy& copy : copies_) copy.table.release();  // one thread captured what another evicted
 }
 
-const uint32_t* CachedSpec::freqs_on(const Device& device) {
-  const GpuFunctions* const gpu = device.backend.gpu;
-  if (!gpu || freqs.empty()) return freqs.data();
-  const bool is_capturing = gpu->is_capturing(device.stream);
+const uint32_t* CachedSpec::freqs_on(const Device& device, const Tensor& beside) {
+  if (device.index < 0 || freqs.empty()) return freqs.data();
+  const bool is_capturing = device.is_capturing();
   const std::lock_guard lock(mutex_);
   for (const Copy& copy : copies_) {
-    if (copy.gpu != gpu || copy.device_index != device.index) continue;
-    if (is_capturing) is_captured_ = true;
-    return static_cast<const uint32_t*>(copy.data);
+    if (copy.table.device_index != device.index) continue;
+    if (is_capturing) is_captured_ = true;  // so it is never freed, and any stream's copy will do
+    if (is_capturing || copy.stream == device.stream) {
+      return static_cast<const uint32_t*>(copy.table.data());
+    }
   }
   if (is_capturing) {
     throw std::runtime_error(
         "an encoding must be called once before a CUDA graph captures it, and in the same way: "
         "move and cos_sin may each need constants of their own");
   }
-  void* data;
-  device.check(gpu->upload(freqs.data(), freqs.size() * sizeof freqs[0], device.stream, &data));
-  copies_.push_back({gpu, device.index, data});
-  return static_cast<const uint32_t*>(data);
+  copies_.push_back({device.stream, device.upload(freqs, beside)});
+  return static_cast<const uint32_t*>(copies_.back().table.data());
 }
 
 std::shared_ptr<CachedSpec> find_spec(std::string_view text) {

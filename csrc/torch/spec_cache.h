@@ -1,4 +1,4 @@
-// Decodes each spec once, and keeps its frequency table on each device that uses it.
+// Decodes each spec once, and keeps its frequency table for each stream that uses it.
 #pragma once
 
 #include <atomic>
@@ -14,17 +14,17 @@ class CachedSpec : public Spec {
   using Spec::Spec;
   ~CachedSpec();
 
-  // The frequency table, for a launch on the device's stream.
-  const uint32_t* freqs_on(const Device& device);
+  // The frequency table, for a launch on the device's stream that reads `beside`.
+  const uint32_t* freqs_on(const Device& device, const Tensor& beside);
 
   // A CUDA graph replays with raw addresses, and nothing tells us when the last one is gone.
   bool is_captured() const { return is_captured_; }
 
  private:
+  // Each stream has its own, so that freeing one never waits for the device.
   struct Copy {
-    const GpuFunctions* gpu;
-    int32_t device_index;
-    void* data;
+    void* stream;
+    Tensor table;
   };
 
   std::mutex mutex_;

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 struct AtenTensorOpaque;
+struct CUDAStreamGuardOpaque;
 struct DeviceGuardOpaque;
 struct StableListOpaque;
 struct StringOpaque;
@@ -77,7 +78,10 @@ int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain,
                            void (*work)(int64_t, int64_t, void*), void* context);
 int32_t aoti_torch_create_device_guard(int32_t device_index, DeviceGuardOpaque**);
 int32_t aoti_torch_delete_device_guard(DeviceGuardOpaque*);
-// In libtorch_cuda.so, which not every torch has, so it is looked up and never linked.
+// In torch's library for GPUs, which not every torch has, so these are looked up and never linked.
 int32_t aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
+int32_t aoti_torch_create_cuda_stream_guard(void* stream, int32_t device_index,
+                                            CUDAStreamGuardOpaque**);
+int32_t aoti_torch_delete_cuda_stream_guard(CUDAStreamGuardOpaque*);
 }
 #pragma GCC visibility pop

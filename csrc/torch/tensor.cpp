@@ -1,7 +1,6 @@
 #include "tensor.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 namespace pe {
 namespace {
@@ -159,14 +158,22 @@ void Tensor::check(const Tensor& first) const {
   }
 }
 
+void Tensor::out_of_memory(const std::string& work) const {
+  // Tools that search for a batch size look for these words.
+  const char* const cause = is_cpu() ? "CPU out of memory." : "CUDA out of memory.";
+  throw DeviceFailure(cause + (" pe_kernels could not " + work), gpu_index());
+}
+
+void Tensor::check_work(int32_t status, const char* work) const {
+  if (status) throw DeviceFailure(std::string("pe_kernels could not ") + work, gpu_index());
+}
+
 Tensor Tensor::new_empty(int64_t dim, const Dims& sizes, const Dims& order, int32_t dtype) const {
   const Dims strides = dense_strides(dim, sizes, order);
   AtenTensorOpaque* made;
   if (aoti_torch_empty_strided(dim, sizes.data(), strides.data(), dtype, device_type, device_index,
                                &made)) {
-    // Tools that search for a batch size look for these words.
-    const char* const cause = is_cpu() ? "CPU out of memory." : "CUDA out of memory.";
-    throw std::runtime_error(cause + (" pe_kernels could not allocate " + joined(sizes, dim)));
+    out_of_memory("allocate " + joined(sizes, dim));
   }
   return {made, "a new tensor"};
 }
@@ -193,11 +200,21 @@ Tensor Tensor::view(int64_t dim, const Dims& sizes, const Dims& strides, int64_t
   return {made, name};
 }
 
-void Tensor::zero() const { check_status(aoti_torch_zero_(handle()), "clear a tensor"); }
+void Tensor::zero() const { check_work(aoti_torch_zero_(handle()), "clear a tensor"); }
+
+void Tensor::upload(const void* values) const {
+  Tensor on_cpu;
+  on_cpu.device_type = kCpu;
+  const Tensor staged = on_cpu.new_empty(dim, sizes, kRowMajor, dtype);
+  std::copy_n(static_cast<const char*>(values), numel() * itemsize(),
+              static_cast<char*>(staged.mutable_data()));
+  // CUDA has read pageable memory by the time it returns.
+  check_work(aoti_torch_copy_(handle(), staged.handle(), true), "copy a tensor");
+}
 
 Tensor Tensor::copy(const Dims& order, int32_t dtype) const {
   Tensor copied = new_empty(dim, sizes, order, dtype);
-  check_status(aoti_torch_copy_(copied.handle(), handle(), false), "copy a tensor");
+  check_work(aoti_torch_copy_(copied.handle(), handle(), false), "copy a tensor");
   copied.name = name;
   return copied;
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <initializer_list>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "../common.h"
@@ -18,6 +19,14 @@ using Dims = std::array<int64_t, kMaxDims>;
 
 // Throws std::runtime_error if a function of the stable ABI has failed.
 void check_status(int32_t status, const char* what);
+
+// Torch has failed at some work on a device. Its stable ABI does not say why, so the message names
+// the likely cause, which a fault of the GPU overrules.
+struct DeviceFailure : std::runtime_error {
+  DeviceFailure(const std::string& message, int32_t gpu_index)
+      : std::runtime_error(message), gpu_index(gpu_index) {}
+  int32_t gpu_index;  // -1 for the CPU
+};
 
 // kAbsent for a dtype that no kernel reads.
 Type type_of(int32_t dtype);
@@ -47,6 +56,7 @@ class Tensor {
   int64_t itemsize() const;
   std::string shape() const;
   bool is_cpu() const;
+  int32_t gpu_index() const { return is_cpu() ? -1 : device_index; }
   bool is_integer() const;
   bool has_shape(std::initializer_list<int64_t> shape) const;
   bool has_shape_of(const Tensor& other) const { return dim == other.dim && sizes == other.sizes; }
@@ -68,6 +78,9 @@ class Tensor {
   // passes this before anything else is read of it.
   void check(const Tensor& first) const;
 
+  // For work on its device that needed memory, and has failed.
+  [[noreturn]] void out_of_memory(const std::string& work) const;
+
   // New tensors on its device.
   Tensor new_empty(int64_t dim, const Dims& sizes, const Dims& order, int32_t dtype) const;
   Tensor new_empty(std::initializer_list<int64_t> shape, Type type) const;
@@ -75,6 +88,8 @@ class Tensor {
   Dims strides_of_empty_like() const;
   Tensor view(int64_t dim, const Dims& sizes, const Dims& strides, int64_t offset = 0) const;
   void zero() const;
+  // Fills it from the host, on the current stream and without waiting for that. It must be dense.
+  void upload(const void* values) const;
 
   // Each of these replaces it with a copy, if the kernels cannot read it as it is.
   void make_channels_dense();
@@ -93,6 +108,7 @@ class Tensor {
   };
 
   Tensor copy(const Dims& order, int32_t dtype) const;
+  void check_work(int32_t status, const char* work) const;
 
   std::unique_ptr<AtenTensorOpaque, Delete> handle_;
 };

@@ -4,7 +4,7 @@
 schema.py      the arguments, their checks, and the layout of the outputs
 reference.py   the definition, in torch's own ops
 op.py          the function that the modules call, the gradient, and the registration
-triton         the Triton kernels and their launch; imported on first use
+triton         the Triton kernels and their tiling; imported on first use
 dtensor.py     the rule for DTensors; likewise
 =============  =======================================================================
 

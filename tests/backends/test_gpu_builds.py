@@ -15,6 +15,7 @@ import torch
 
 import pe_kernels as pe
 from pe_kernels import libraries
+from pe_kernels.core.spec import KINDS
 from tests.support import backends, builds, cases, processes
 
 
@@ -45,12 +46,12 @@ def test_the_cuda_library_loads_and_holds_each_architecture(triton, library):
     from triton import knobs
 
     assert library.problem is None
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "7.5 8.0 9.0 10.0 12.0"
+    listed, gpus = os.environ.get("TORCH_CUDA_ARCH_LIST"), builds.BUILD["installed_gpus"]()
     listing = subprocess.check_output(
         [knobs.nvidia.cuobjdump.path, "-lelf", library.path], text=True
     )
     known = builds.BUILD["known_architectures"](builds.BUILD["find_nvcc"]())
-    for flag in builds.BUILD["architecture_flags"](listed, known):
+    for flag in builds.BUILD["architecture_flags"](listed, known, gpus):
         code = flag.rpartition("=")[2]
         assert not code.startswith("sm_") or f"{code}.cubin" in listing
 
@@ -60,6 +61,32 @@ def test_the_cuda_library_needs_only_the_cpu_library(library):
     assert pe.library_paths() == [str(libraries.cpu.path), str(library.path)]
     loads = "; ".join(f"ctypes.CDLL({path!r}, {os.RTLD_NOW})" for path in pe.library_paths())
     processes.script(f"import ctypes, torch; {loads}")
+
+
+def test_tritons_structs_are_those_of_the_header():
+    from pe_kernels.ops.common.triton import interface
+
+    lines = ['#include "interface.h"', "#include <cstddef>", "using namespace pe;"]
+    lines.append("struct Encode { Geometry g; Buffers io; };")
+    kinds = {ctypes.c_int64: "int64_t", ctypes.c_int32: "int32_t", ctypes.c_float: "float"}
+    for name, struct in vars(interface).items():
+        if ctypes.Structure not in getattr(struct, "__bases__", ()):
+            continue
+        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
+        for field, kind in struct._fields_:
+            own, offset = field.rstrip("_"), getattr(struct, field).offset
+            lines.append(f"static_assert(offsetof({name}, {own}) == {offset});")
+            if kind in kinds:  # so no address is taken for a number
+                lines.append(f"static_assert(__is_same(decltype({name}::{own}), {kinds[kind]}));")
+    for values in (KINDS, interface.LAYOUTS, [str(x)[6:] or "absent" for x in interface.DTYPES]):
+        lines += [f"static_assert(k{x.capitalize()} == {n});" for n, x in enumerate(values)]
+    for n, source in enumerate(interface.SOURCES):
+        lines.append(f"static_assert(kFrom{(source or 'spec').capitalize()} == {n});")
+    command = [*builds.BUILD["host_compiler"](), "-std=c++17", "-fsyntax-only", "-xc++", "-"]
+    result = subprocess.run(
+        command, input="\n".join(lines), cwd=builds.ROOT / "csrc", capture_output=True, text=True
+    )
+    assert len(lines) > 200 and result.returncode == 0, result.stderr[:3000]
 
 
 def budget(name):

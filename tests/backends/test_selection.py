@@ -111,7 +111,7 @@ def test_importing_is_light():
 
 
 def test_check_command():
-    lines = processes.python("-m", "pe_kernels", "check", TRITON_INTERPRET="0").stdout.splitlines()
+    lines = processes.python("-m", "pe_kernels", "check").stdout.splitlines()
     assert f"torch {torch.__version__}" in lines[0]
     states = dict(line.split()[:2] for line in lines[1:])
     assert states["cpp"] == states["reference"] == "ok"
@@ -138,15 +138,18 @@ def test_triton_is_not_chosen_for_a_gpu_that_it_does_not_support(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 0), (7, 5)].__getitem__)
-    monkeypatch.setattr(importlib, "import_module", mock.MagicMock())  # as if Triton started
+    triton = mock.MagicMock(**{"knobs.runtime.interpret": False})  # as if it started
+    monkeypatch.setattr(importlib, "import_module", lambda name: triton)
     problem = pe.backends._triton_problem.__wrapped__
     assert problem(0) is None
     assert problem(1) == "Triton needs compute capability 8.0 or later, got 7.5"
 
 
 def test_check_fails_on_a_wrong_backend(monkeypatch, capsys):
-    right = EMBED_BACKWARD._eager_cpp_op
-    monkeypatch.setattr(EMBED_BACKWARD, "_eager_cpp_op", lambda *values: right(*values) * 1.001)
+    right = EMBED_BACKWARD._eager_cpp_ops["cpp"]
+    monkeypatch.setitem(
+        EMBED_BACKWARD._eager_cpp_ops, "cpp", lambda *values: right(*values) * 1.001
+    )
     assert not check()
     assert "FAILED on the CPU" in capsys.readouterr().out
 

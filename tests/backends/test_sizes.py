@@ -89,7 +89,7 @@ def test_the_widest_row(device):
 @pytest.mark.parametrize("per_row", [False, True])
 def test_past_the_limits_of_a_grid(device, kind, batch, length, per_row):
     if backends.is_interpreted():
-        pytest.skip("too slow to interpret; test_gpu_builds.py checks the grid")
+        pytest.skip("too slow to interpret; gpu/test_launches.py checks the grid")
     recipe, x = recipe_of(kind, 2), torch.randn(batch, length, 2)
     offset = torch.arange(batch) if per_row else torch.tensor([0])
     y = recipe.build()(x.to(device), offset=offset.to(device))

@@ -114,21 +114,6 @@ def test_it_builds_no_table_and_keeps_its_input_only_to_train():
         assert any(each is x for each in y.grad_fn.saved_tensors) != freeze
 
 
-def test_launches_on_a_gpu():
-    if backends.GPU:
-        pytest.skip("test_gpu.py counts them there")
-    q, k, weight = (torch.randn(s, requires_grad=True) for s in ((1, 5, 4, 16), (1, 5, 2, 16), 16))
-    table = pe.RotaryTable(*torch.randn(2, 5, 16), layout="half")
-    count = backends.cuda_library().pe_host_launches
-    with backends.activate("cuda"):
-        for encoding, conversions in ((table, 0), (learned(2, 8), 1)):
-            before = count()
-            outputs = pe.norm_rotate(q, k, encoding, weight, weight, seq_dim=1)
-            forward = count() - before
-            torch.autograd.backward(outputs, (q.detach(), k.detach()))
-            assert (forward, count() - before - forward) == (1 + conversions, 2 + conversions)
-
-
 def test_with_a_rotarys_frequencies_it_is_that_rotary(device):
     ours = learned(4, start=-8, gain=1.5, seq_dim=1).to(device)
     fixed = pe.Rotary(8, layout="half", frequencies=ours.frequencies.detach(), start=-8, gain=1.5)

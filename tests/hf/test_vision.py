@@ -8,13 +8,13 @@ import sys
 import pytest
 import torch
 
-from benchmarks import hf_sweep
 from pe_kernels import hf
 from pe_kernels.hf.fusion.plans import Plan
 from tests.hf import tiny, tiny_vision
 from tests.hf.tiny_vision import FAMILIES, build, dinov3, flux, output, qwen2_vl, wan
 from tests.support import processes
 
+hf_sweep = pytest.importorskip("benchmarks.hf_sweep")
 every_family = pytest.mark.parametrize("family", FAMILIES)
 diffusers = tiny_vision.diffusers
 flux_file = pytest.importorskip("diffusers.models.transformers.transformer_flux")

@@ -122,7 +122,7 @@ def test_backward_runs_on_the_backend_of_forward(monkeypatch, forward, direct):
     weight, chosen, select = torch.randn(4, 6, requires_grad=True), [], backends.select
     with pe.use_backend(forward):
         y = ops.call(EmbedArgs(IDS, weight)) if direct else pe.embed(IDS, weight, None)
-    monkeypatch.setattr(backends, "selects_cpp_ops", lambda *_: False)  # so that `select` is asked
+    monkeypatch.setattr(backends, "kernels_for", lambda *_: None)  # so that `select` is asked
     monkeypatch.setattr(backends, "select", lambda *a: chosen.append(select(*a)) or chosen[-1])
     with pe.use_backend("cuda"):
         y.sum().backward()

@@ -85,7 +85,7 @@ def test_6_outputs_are_dense_in_the_inputs_order_and_views_are_not_copied(device
     assert y.permute(*order, 3).is_contiguous()
     where = positions.cpu()[:, None, :, None]
     assert_rounded(y, *ROTARY.apply(x.cpu().double(), where, torch.tensor(0)))
-    if backends.current() != "reference" and not backends.is_interpreted():
+    if backends.current() != "reference":
         ops = {event.name for event in profiler.events() if event.name.startswith("aten::")}
         assert ops <= {"aten::new_empty_strided", "aten::empty_strided", "aten::empty_like"}
 

@@ -217,13 +217,13 @@ def test_a_malformed_spec(spec):
 def test_a_refusal_may_arrive_as_a_runtime_error(monkeypatch):
     """As it does in torch 2.16."""
 
-    def call(*values, cpp_op=ROPE_OP._cpp_op):
+    def call(*values, cpp_op=ROPE_OP._cpp_ops["cpp"]):
         try:
             return cpp_op(*values)
         except ValueError as error:
             raise RuntimeError(str(error)) from None
 
-    monkeypatch.setattr(ROPE_OP, "_eager_cpp_op", call)
+    monkeypatch.setitem(ROPE_OP._eager_cpp_ops, "cpp", call)
     rope, x = pe.Rotary(2, layout="half"), torch.tensor([[1.0, 0.0]])
     for served in (x.double(), x[None, None, None]):
         expected = torch.tensor([math.cos(3), math.sin(3)], dtype=served.dtype).view_as(served)
@@ -265,30 +265,6 @@ def test_running_out_of_memory_is_torchs_own_error():
         pe.Sinusoidal(4)(x)
     with pytest.raises(RuntimeError, match="out of memory"):
         ops.call_cpp(AddArgs(x))
-
-
-def test_a_gpu_gets_each_table_once_and_keeps_those_that_a_graph_has_captured(monkeypatch):
-    if backends.GPU:
-        pytest.skip("test_gpu.py shows it on the GPU")
-    library, x = backends.cuda_library(), torch.ones(1, 2)
-
-    def uploads(*bases):
-        before = library.pe_host_uploads()
-        for base in bases:
-            pe.Sinusoidal(2, base=1.25 + base)(x)
-        return library.pe_host_uploads() - before
-
-    with backends.activate("cuda"):
-        assert uploads(0, 1, 0, 1) == 2
-        with monkeypatch.context() as capture:
-            capture.setenv("PE_HOST_CAPTURING", "1")
-            assert uploads(0) == 0
-            with pytest.raises(RuntimeError, match="called once before a CUDA graph"):
-                uploads(2)
-        released = library.pe_host_releases()
-        assert uploads(*range(3, 603)) == 600
-        assert library.pe_host_releases() - released >= 600 - 256
-        assert (uploads(0), uploads(1)) == (0, 1)
 
 
 def test_our_declarations_of_the_stable_abi_are_torchs():

@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import pe_kernels as pe
+from pe_kernels import libraries
 from pe_kernels.core import private
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
 from tests.support import backends, masks, ops, oracle, watching
@@ -28,27 +29,32 @@ def skewed(count, rows):
     return torch.where(torch.rand(count) < 0.5, rows // 2, torch.randint(rows, (count,)))
 
 
-def sort_by_cuda(ids, rows):
+def sort_ids(ids, rows):
     """Calls the first three of the backend's `GpuFunctions`, each with a `SortIds`."""
-    backend = backends.library_backend(backends.cuda_library().pe_cuda_backend)
+    if backends.current() == "triton":
+        backend = backends.library_backend(libraries.cpu.functions.pe_triton_backend)
+    else:
+        backend = backends.library_backend(backends.cuda_library().pe_cuda_backend)
     functions = (ctypes.c_void_p * 3).from_address((ctypes.c_void_p * 7).from_address(backend)[6])
     count = len(ids)
     tile = max(256, 1 << ((count - 1) // 16).bit_length())
     tiles = -(-count // tile)
     found = [ids.new_empty(n, dtype=torch.int64) for n in (count, count, rows + 1, tile * tiles)]
 
-    def launch(function, ids, *more):
+    narrowed = torch.empty_like(ids, dtype=torch.int32)
+
+    def launch(function, ids):
         fields = [{torch.int32: 5, torch.int64: 6}[ids.dtype], rows, count, tile, tiles]
-        call = (ctypes.c_int64 * 10)(*fields, *(x.data_ptr() for x in (ids, *found)))
-        kernel = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (2 + len(more)))(function)
-        assert kernel(call, *more, None) == 0
+        call = (ctypes.c_int64 * 11)(*fields, *(x.data_ptr() for x in (ids, *found, narrowed)))
+        kernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(function)
+        assert kernel(call, None) == 0
 
     if count <= 65536:
         launch(functions[0], ids)
         return found[:3]
-    narrowed = torch.empty_like(ids, dtype=torch.int32)
-    launch(functions[1], ids, narrowed.data_ptr())
-    in_order, order = narrowed.sort(stable=True)
+    if ids.dtype == torch.int64:
+        launch(functions[1], ids)
+    in_order, order = (narrowed if ids.dtype == torch.int64 else ids).sort(stable=True)
     launch(functions[2], in_order)
     return found[0], order, found[2]
 
@@ -60,10 +66,6 @@ def test_sorting_is_stable(gpu, count, dtype):
         pytest.skip("too slow to interpret")
     rows, ids = 300, skewed(count, 300)
     ids[1:count:97], ids[2:count:89] = -(2**31), 2**31 - 1 if dtype == torch.int32 else 2**32 + 1
-    if backends.current() == "triton":
-        from pe_kernels.ops.embed_backward.triton.sort_ids import sort_ids
-    else:
-        sort_ids = sort_by_cuda
     sorted_ids, found_order, starts = sort_ids(ids.to(gpu, dtype), rows)
     expected, order = ids.clamp(-1, rows).sort(stable=True)
     assert torch.equal(sorted_ids.cpu().clamp(-1, rows), expected)
@@ -89,7 +91,7 @@ def test_backward_calls_no_torch_op_but_allocation_and_copies_no_gradient(
     device, encoding, dropout
 ):
     if backends.current() == "reference" or backends.is_interpreted():
-        pytest.skip("the reference and the interpreter are made of torch's ops")
+        pytest.skip("the reference is made of torch's ops, and this is too slow to interpret")
     ids, weight = torch.randint(9, (4, 512), device=device), torch.randn(9, 16, device=device)
     grad = torch.randn(512, 4, 16, device=device).transpose(0, 1)
     y = pe.embed(ids, weight.requires_grad_(), encoding, dropout=dropout)
@@ -106,19 +108,6 @@ def test_backward_calls_no_torch_op_but_allocation_and_copies_no_gradient(
         "aten::empty_strided",
     }
     assert 0 < max(watching.allocations(seen)) <= grad.nbytes / 8
-
-
-def test_backward_is_four_launches():
-    """Counted in the simulation, which runs the CUDA library's own launch code."""
-    if backends.GPU:
-        pytest.skip("test_gpu.py counts them on the GPU")
-    with backends.activate("cuda"):
-        count = backends.cuda_library().pe_host_launches
-        weight = torch.randn(9, 16, requires_grad=True)
-        y = pe.embed(torch.randint(9, (2, 32768)), weight, ROTARY.build(), dropout=0.1)
-        before = count()
-        y.backward(y)
-        assert count() - before == 4
 
 
 def test_a_rotated_gradient_is_rounded_only_once(device):

@@ -299,7 +299,7 @@ def test_bad_arguments(error, code, message):
 @pytest.fixture
 def host(any_device):
     if any_device.type != "cpu" or pe.backend_for(X) == "triton":
-        pytest.skip("a device-side assert there: see test_gpu.py")
+        pytest.skip("a device-side assert there: see tests/backends/gpu")
 
 
 @pytest.mark.parametrize("bad", [5, -1, 2**32 + 1, -(2**63)])

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pe_kernels as pe
-from tests.support import backends, ops
+from tests.support import ops
 from tests.support.plain_recipes import rotate_half
 
 ROPE = pe.Rotary(8, layout="half")
@@ -221,17 +221,3 @@ def test_a_float64_weight_is_computed_in_float64():
     q, weight = torch.ones(1, 8), torch.ones(8, dtype=torch.float64, requires_grad=True)
     pe.norm_rotate(q, None, None, weight).sum().backward()
     assert weight.grad.tolist() == pytest.approx([(1 + 1e-6) ** -0.5] * 8, rel=1e-15)
-
-
-def test_one_launch_forward_and_two_backward():
-    """Counted in the simulation, which runs the CUDA library's own launch code."""
-    if backends.GPU:
-        pytest.skip("test_gpu.py counts them on the GPU")
-    with backends.activate("cuda"):
-        count, leaves = backends.cuda_library().pe_host_launches, inputs()
-        for trained, expected in ((leaves, 2), (leaves[:2], 1)):
-            for x in leaves[len(trained) :]:
-                x.requires_grad_(False)
-            start, outputs, middle = count(), ours(*leaves), count()
-            torch.autograd.grad(outputs, trained, outputs)
-            assert (middle - start, count() - middle) == (1, expected)

@@ -210,8 +210,8 @@ def moves(function, leaves):
 
 
 def test_nothing_is_joined_copied_or_filled_beside_the_kernels(device, form):
-    if backends.current() == "reference" or backends.is_interpreted():
-        pytest.skip("there, the kernels are themselves torch's ops")
+    if backends.current() == "reference":
+        pytest.skip("the reference is made of torch's ops")
     leaves = form.inputs(device)
     assert moves(form.ours, leaves) == set() and "aten::cat" in moves(form.plain, leaves)
 

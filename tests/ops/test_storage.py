@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from tests.support import backends, processes
+from tests.support import processes
 
 ROPE = pe.Rotary(8, layout="half")
 
@@ -50,8 +50,6 @@ def test_a_storage_that_is_freed_before_backward_is_an_error(device):
 def test_a_lazy_clone_is_read_without_being_copied(device, name):
     if not hasattr(torch.Tensor, "const_data_ptr"):
         pytest.skip("this torch has no address for reading")
-    if backends.current() == "triton":
-        pytest.skip("Triton's own launcher asks for an address to write to")
     originals = arguments(device)
     given = {key: x._lazy_clone() for key, x in originals.items()}
     CALLS[name](given)

@@ -259,6 +259,7 @@ def test_inference_mode_and_then_training(recipe, device):
 
 
 @pytest.mark.slow_on("triton")
+@pytest.mark.not_on_the_mock("torch's sparse kernels do nothing")
 def test_sparse_adam(recipe, device):
     start = torch.randn(ROWS, WIDTH, device=device)
     batches = [some_ids(device, 2, 5), some_ids(device, 1, 3), some_ids(device, 2, 5)]

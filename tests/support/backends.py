@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import importlib.util
 import os
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,12 +13,11 @@ import torch
 
 import pe_kernels as pe
 from pe_kernels import backends, libraries
-from tests.support import arm, builds
+from tests.support import arm, builds, mock_cuda
 
-GPU = torch.cuda.is_available()
+GPU = torch.cuda.is_available()  # a real one, or the mock
+MOCK = mock_cuda.MODE is not None
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
-if not GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 MAIN = ["reference", "cpp", "triton", "cuda"] + ["reference-gpu"] * GPU
 VARIANTS = ["cpp-avx2", "cpp-baseline"] + ["cuda-backward", "cuda-scattered"] * (not GPU)
@@ -44,20 +45,20 @@ def behind_the_cpu_ops(backend):
 
 
 @contextlib.contextmanager
-def simulated(name, device_type="cpu"):
-    """Has a GPU backend serve the tensors of another device."""
+def simulated(name):
+    """Has a GPU backend serve tensors on the CPU."""
     missing = backends.missing
     with (
-        mock.patch.dict(backends.DEVICE_TYPES, {name: device_type}),
+        mock.patch.dict(backends.DEVICE_TYPES, {name: "cpu"}),
         mock.patch.object(
             backends, "missing", lambda each, *gpu: None if each == name else missing(each, *gpu)
         ),
     ):
-        backends.selects_cpp_ops.cache_clear()
+        backends.kernels_for.cache_clear()
         try:
             yield
         finally:
-            backends.selects_cpp_ops.cache_clear()
+            backends.kernels_for.cache_clear()
 
 
 def cuda_library():
@@ -69,6 +70,28 @@ def cuda_library():
 def cuda_on_the_host(library):
     backend = library_backend(library.pe_cuda_backend)
     with simulated("cuda"), behind_the_cpu_ops(backend), pe.use_backend("cuda"):
+        yield
+
+
+def forget_plans():
+    """Those of Triton's launches, which outlive a change to how they are tiled or loaded."""
+    module = sys.modules.get("pe_kernels.ops.triton_backend")
+    for each in vars(module).values() if module else ():
+        if isinstance(each, module.Launcher):
+            each.cache.cache_clear()
+
+
+@contextlib.contextmanager
+def triton_on_the_host(**replaced):
+    """With some names of the launcher's module replaced."""
+    backend = library_backend(libraries.cpu.functions.pe_triton_backend)
+    with (
+        simulated("triton"),
+        behind_the_cpu_ops(backend),
+        pe.use_backend("triton"),
+        mock.patch.multiple("pe_kernels.ops.common.triton.launch", **replaced),
+    ):
+        forget_plans()
         yield
 
 
@@ -94,14 +117,16 @@ def _cuda(variant, stack):
 
 def _triton(variant, stack):
     if GPU:
+        forget_plans()
         return
     if importlib.util.find_spec("triton") is None:
         builds.lacking("Triton is not installed")
+    if libraries.cpu.problem:
+        builds.lacking(libraries.cpu.problem)
     from tests.support import interpreter
 
-    stack.enter_context(interpreter.adjusted())
-    stack.enter_context(simulated("triton"))
-    stack.enter_context(mock.patch("pe_kernels.ops.common.triton.launch.USES_PTX", False))
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_device=lambda: 0))
+    stack.enter_context(triton_on_the_host(load=interpreter.load, driver=driver, USES_PTX=False))
 
 
 SET_UP = {"reference": lambda variant, stack: None, "cpp": _cpp, "cuda": _cuda, "triton": _triton}
@@ -118,6 +143,8 @@ def activate(label):
         if problem := backends.missing(name):
             builds.lacking(problem)
         stack.enter_context(pe.use_backend(name))
+        # As it is for users, who do not name a backend.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(True))
         on_gpu = backends.DEVICE_TYPES.get(name) == "cuda" or variant == "gpu"
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
@@ -138,11 +165,11 @@ def current():
 
 
 def is_simulated():
-    return current() in ("triton", "cuda") and not GPU
+    return current() in ("triton", "cuda") and (MOCK or not GPU)
 
 
 def is_interpreted():
-    return current() == "triton" and not GPU
+    return current() == "triton" and (MOCK or not GPU)
 
 
 def needs_room(device):

@@ -98,41 +98,18 @@ def in_place(dtype):
     pe.norm_rotate(q, k, mixed, **place)
 
 
-def sizes(launches, target):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    rope, sinusoid = pe.Rotary(128, layout="half"), pe.Sinusoidal(128)
-    shapes = [(1, 1), (1, 2), (3, 16), (2, 17), (65537, 2), (1, 600000), (1, 2**24 + 3), (8, 4096)]
-    for n, (batch, length) in enumerate(shapes):
-        offset = (0, 1, 16, 2**40)[n % 4]
-        rope(empty(batch, length, 32, 128), offset=offset, seq_dim=1)
-        pe.embed(
-            empty(batch, length, dtype=torch.int64), empty(2**25, 128), sinusoid, offset=offset
-        )
-    assert len(launches) == 2 * len(shapes)
-    variants = {launch.binary for launch in launches}
-    # For AMD, Triton itself adds a variant of each kernel for tensors over 2 GB.
-    assert len(variants) <= 5 + 2 * (target == "gfx942"), f"{len(variants)} kernels were compiled"
-    pe.Rotary(65536, layout="half")(empty(1, 2, 65536))
-    pe.Sinusoidal(65536)(empty(1, 2, 65536))
-
-
-def norm_sizes(launches, target):
-    def step(*shape, **options):
-        x = torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
-        weight, rope = (
-            x.new_empty(shape[-1], requires_grad=True),
-            pe.Rotary(shape[-1], layout="half"),
-        )
-        y = pe.norm_rotate(x, None, rope, weight, seq_dim=1, **options)
-        y.backward(y)
-
-    for batch, length in [(1, 2), (3, 16), (65537, 2), (1, 2**24 + 3)]:
-        step(batch, length, 32, 128, offset=length)
-    variants = {launch.binary for launch in launches}
-    assert len(variants) <= 3 + 2 * (target == "gfx942"), f"{len(variants)} kernels were compiled"
-    step(1, 2, 128, 128, across_heads=True)  # the most channels under one mean
+def extremes():
+    """The widest rows, the most channels under one mean, and more ids than our kernels sort."""
+    x = torch.empty(1, 2, 65536, dtype=torch.bfloat16)
+    pe.Rotary(65536, layout="half")(x)
+    pe.Sinusoidal(65536)(x)
+    q, weight = (x.new_empty(shape, requires_grad=True) for shape in ((1, 2, 128, 128), 128))
+    yield pe.norm_rotate(
+        q, None, pe.Rotary(128, layout="half"), weight, across_heads=True, seq_dim=1
+    )
+    yield pe.embed(
+        torch.zeros(65537, dtype=torch.int64), x.new_empty(3, 8, requires_grad=True), None
+    )
 
 
 def main(target, dtypes):
@@ -142,18 +119,14 @@ def main(target, dtypes):
                 for y in each(dtype):
                     y.sum().backward()
         in_place(torch.bfloat16)
+        for y in extremes():
+            y.sum().backward()
     kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_partials"}
-    kernels |= {"sort_tiles", "merge_tiles", "convert_frequencies", "copy_heads"}
-    assert {launch.name for launch in launches} == kernels
-    with no_gpu_driver.compiling_for(target, "meta") as large:
-        sizes(large, target)
-    with no_gpu_driver.compiling_for(target, "meta") as normed:
-        norm_sizes(normed, target)
-    for launch in launches + large + normed:
+    kernels |= {"sort_tiles", "merge_tiles", "narrow_ids", "find_starts"}
+    assert {launch.name for launch in launches} == kernels | {"convert_frequencies", "copy_heads"}
+    for launch in launches:
         x, y, z = launch.grid
         assert 0 < x < 2**31 and y == z == 1 and launch.threads <= 1024, launch.grid
-        # HIP counts a grid in threads, in 32 bits.
-        assert target != "gfx942" or x * launch.threads < 2**32, launch.grid
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // Stands in for csrc/cuda/device.cuh, so that the real kernels run on the host, block by block.
 //
 // What a GPU would refuse is refused here too: an illegal grid, a misaligned access, and a barrier
-// or shuffle that some thread does not reach.
+// or shuffle that some thread does not reach. On the mock of CUDA, a launch goes to its stream.
 #pragma once
 
 #include <cmath>
@@ -19,7 +19,19 @@
 #define PE_UNROLL
 #define PE_ROLLED
 #define PE_REQUIRE(condition, status, message) \
-  if (!(condition)) pe::failure = status
+  if (!(condition)) pe::failure = status, pe::assertion = message
+
+// What csrc/cuda/runtime.cuh needs of CUDA. Only the mock has these, and only its tensors get
+// there.
+using cudaError_t = int;
+using cudaStream_t = void*;
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+#define PE_IN_MOCK extern "C" __attribute__((weak, visibility("default")))
+PE_IN_MOCK cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
+PE_IN_MOCK cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
+PE_IN_MOCK const char* mock_describe(int error);
+PE_IN_MOCK int mock_launch(cudaStream_t, uint32_t grid_x, uint32_t grid_y, uint32_t threads,
+                           const std::function<int()>& kernel);
 
 namespace pe {
 
@@ -29,13 +41,10 @@ struct dim3 {
   uint32_t x, y;
 };
 
-constexpr int kIllegalLaunch = 9, kHang = 702, kMisaligned = 716;
+constexpr int kIllegalLaunch = 9, kHang = 702, kAssertion = 710, kMisaligned = 716;
 inline thread_local dim3 blockIdx, blockDim, threadIdx;
-inline thread_local int failure, launches, uploads, releases;
-
-PE_EXPORT __attribute__((weak)) int pe_host_launches() { return launches; }
-PE_EXPORT __attribute__((weak)) int pe_host_uploads() { return uploads; }
-PE_EXPORT __attribute__((weak)) int pe_host_releases() { return releases; }
+inline thread_local int failure;
+inline thread_local const char* assertion;
 
 inline float fast_sin(float x) { return std::sin(x); }
 inline float fast_cos(float x) { return std::cos(x); }
@@ -82,20 +91,12 @@ inline uint64_t in_order(const char* order, uint64_t n, uint64_t total) {
   return !order || *order == 'f' ? n : *order == 'b' ? total - 1 - n : (n + 1) * prime % total;
 }
 
-template <class... Arguments>
-int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void*,
-           const Arguments&... arguments) {
+inline int run_grid(dim3 grid, dim3 block, const std::function<void()>& body) {
   const uint64_t threads = uint64_t{block.x} * block.y, blocks = uint64_t{grid.x} * grid.y;
-  if (threads * blocks == 0 || grid.wanted_x > INT32_MAX || grid.y > 65535 ||
-      threads > HostBlock::kMaxThreads) {
-    return kIllegalLaunch;
-  }
   const char* const name = std::getenv("PE_HOST_ORDER");
   std::vector<int> order(threads);
   for (uint64_t n = 0; n < threads; ++n) order[n] = in_order(name, n, threads);
   const std::function<void(int)> enter = [&](int t) { threadIdx = {t % block.x, t / block.x}; };
-  const std::function<void()> body = [&] { kernel(arguments...); };
-  ++launches;
   failure = 0;
   blockDim = block;
   for (uint64_t n = 0; n < blocks; ++n) {
@@ -106,26 +107,31 @@ int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void*,
   return failure;
 }
 
+template <class... Arguments>
+int launch(void (*kernel)(Arguments...), dim3 grid, dim3 block, void* stream,
+           const Arguments&... arguments) {
+  const uint64_t threads = uint64_t{block.x} * block.y;
+  if (threads * grid.x * grid.y == 0 || grid.wanted_x > INT32_MAX || grid.y > 65535 ||
+      threads > HostBlock::kMaxThreads) {
+    return kIllegalLaunch;
+  }
+  const auto run = [=] { return run_grid(grid, block, [&] { kernel(arguments...); }); };
+  if (!mock_launch) return run();
+  return mock_launch(stream, grid.x, grid.y, threads, [=] {
+    const int status = run();
+    if (status < 0) std::fprintf(stderr, "Assertion `%s` failed.\n", assertion);
+    return status < 0 ? kAssertion : status;
+  });
+}
+
 template <class Kernel>
 int can_run(Kernel*) {
   return 0;
 }
 
-inline int upload(const void* from, int64_t bytes, void*, void** copy) {
-  *copy = std::memcpy(std::malloc(bytes), from, bytes);
-  ++uploads;
-  return 0;
-}
-
-inline void release(void* copy) {
-  std::free(copy);
-  ++releases;
-}
-
-inline bool is_capturing(void*) { return std::getenv("PE_HOST_CAPTURING"); }
-
-inline const char* describe_error(int status) {
+inline const char* cudaGetErrorString(int status) {
   if (status == kHang) return "a thread did not reach a barrier or a shuffle";
+  if (mock_describe) return mock_describe(status);
   return status == kMisaligned ? "misaligned address" : "invalid configuration argument";
 }
 

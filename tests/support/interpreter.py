@@ -1,13 +1,21 @@
-"""Triton's interpreter, made to round as a GPU does, and spared work that has no effect."""
+"""Runs a launch in Triton's interpreter, made to round as a GPU does and spared needless work.
+
+The language is changed only during a launch, so one process can interpret and compile.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import threading
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import interpreter, jit
+
+from pe_kernels.ops.common.triton.launch import Slot
 
 
 def _rounding(convert):
@@ -15,7 +23,8 @@ def _rounding(convert):
 
     def rounded(values, source, target, rounding):
         if (source, target) == (tl.float32, tl.bfloat16):
-            return torch.tensor(values.view("float32")).bfloat16().view(torch.uint16).numpy()
+            wide = torch.tensor(values.view("float32"), device="cpu")
+            return wide.bfloat16().view(torch.uint16).numpy()
         if (source, target) == (tl.bfloat16, tl.float32):
             return values.view("uint16").astype("uint32") << 16
         return convert(values, source, target, rounding)
@@ -23,21 +32,29 @@ def _rounding(convert):
     return rounded
 
 
-def _once_a_launch(patch_language):
-    """It puts its own builtins into the language again at every call of a helper."""
-    patched = set()
+def _sine_in_assembly(builder, code, constraints, values, types, is_pure, pack):
+    """The one use that our kernels make of inline assembly."""
+    function = {"sin.approx.f32 $0, $1;": numpy.sin, "cos.approx.f32 $0, $1;": numpy.cos}[code]
+    result = interpreter.TensorHandle(function(values[0].data), tl.float32)
+    return SimpleNamespace(get_result=lambda index: result)
 
-    def patch(function):
+
+class _Language:
+    """The interpreter puts its own builtins into the language at every call of a helper, and takes
+    only the first call's out again."""
+
+    def __init__(self):
+        self.scopes = {}
+
+    def patch(self, function, patch_language=interpreter._patch_lang):
         modules = frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
-        if modules in patched:
-            return None
-        scope = patch_language(function)
-        patched.add(modules)
-        restore = scope.restore  # which only the launch calls, as it ends
-        scope.restore = lambda: (patched.clear(), restore())
-        return scope
+        if modules not in self.scopes:
+            self.scopes[modules] = patch_language(function)
+        return self
 
-    return patch
+    def restore(self):
+        while self.scopes:
+            self.scopes.popitem()[1].restore()
 
 
 def _cached(numpy_type):
@@ -64,20 +81,50 @@ def _init_tensor(self, handle, type, init=tl.tensor.__init__):
     vars(self).update(fields, handle=handle)
 
 
-@contextlib.contextmanager
-def adjusted():
-    builder = interpreter.interpreter_builder
-    # As in the real launch. The interpreter would compute the check, and then drop its result.
-    options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    with (
-        mock.patch.object(builder, "options", options),
-        mock.patch.object(tl.block_type, "__init__", _init_block),
-        mock.patch.object(tl.tensor, "__init__", _init_tensor),
-        mock.patch.multiple(
-            interpreter,
-            _convert_float=_rounding(interpreter._convert_float),
-            _patch_lang=_once_a_launch(interpreter._patch_lang),
-            _get_np_dtype=_cached(interpreter._get_np_dtype),
-        ),
-    ):
-        yield
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+_BUILDER = interpreter.interpreter_builder
+_ADJUSTMENTS = [
+    mock.patch.object(
+        jit.JITFunction,
+        "__call__",
+        lambda self, *args, **more: _interpreted(self.fn)(*args, **more),
+    ),
+    # As in the real launch.
+    mock.patch.object(
+        _BUILDER,
+        "options",
+        dataclasses.replace(_BUILDER.options, debug=True, sanitize_overflow=False),
+    ),
+    mock.patch.object(type(_BUILDER), "create_inline_asm", _sine_in_assembly),
+    mock.patch.object(tl.block_type, "__init__", _init_block),
+    mock.patch.object(tl.tensor, "__init__", _init_tensor),
+    mock.patch.multiple(  # it would copy tensors to the host and back
+        interpreter.GridExecutor,
+        _init_args_hst=lambda self, args, kwargs: (args, kwargs),
+        _restore_args_dev=lambda *_: None,
+    ),
+    mock.patch.multiple(
+        interpreter,
+        _convert_float=_rounding(interpreter._convert_float),
+        _patch_lang=_Language().patch,
+        _get_np_dtype=_cached(interpreter._get_np_dtype),
+    ),
+]
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def run(launch, values):
+    """`values` are what Triton's launcher would get: the arguments filled in, and the constants."""
+    typed = [
+        Slot(value, each.dtype) if isinstance(each, Slot) and each.dtype else value
+        for each, value in zip((*launch.arguments, *launch.constants), values, strict=True)
+    ]
+    with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+        for each in _ADJUSTMENTS:
+            stack.enter_context(each)
+        _interpreted(launch.kernel.fn)[(launch.programs,)](*typed)
+
+
+def load(launch):
+    """In the place of the package's own, for tensors on the CPU."""
+    return lambda *values, stream: run(launch, values)

@@ -1,20 +1,11 @@
-"""Lets Triton's real launcher compile for a GPU that is not there. Launches do nothing.
-
-Import this in a process of its own: interpreted and compiled kernels cannot share one.
-"""
+"""Lets Triton's real launcher compile for any GPU, with any build of torch. Launches do nothing."""
 
 import contextlib
-import os
 from types import SimpleNamespace
-from unittest import mock
-
-os.environ["TRITON_INTERPRET"] = "0"
 
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-import pe_kernels as pe
-from pe_kernels.ops.common.op import Op
 from tests.support import backends
 
 TARGETS = {
@@ -23,6 +14,9 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+
+
+_DRIVERS = {}  # a compiled kernel keeps the one that first loaded it
 
 
 class _Driver:
@@ -45,14 +39,12 @@ class _Driver:
 
     def launcher_cls(self, source, metadata):
         def record(x, y, z, stream, binary, *rest):
-            arguments = dict(zip(source.fn.arg_names, rest[4:], strict=True))
             self.launches.append(
                 SimpleNamespace(
                     name=metadata.name,
                     grid=(x, y, z),
                     binary=binary,
                     threads=metadata.num_warps * TARGETS[self.name].warp_size,
-                    arguments=arguments,
                 )
             )
 
@@ -60,16 +52,12 @@ class _Driver:
 
 
 @contextlib.contextmanager
-def compiling_for(name, device_type="cpu"):
-    """Send calls to the Triton backend, and give the list that its launches are added to."""
-    stand_in = _Driver(name)
-    driver.set_active(stand_in)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(backends.simulated("triton", device_type))
-        stack.enter_context(pe.use_backend("triton"))
-        stack.enter_context(
-            mock.patch("pe_kernels.ops.common.triton.launch.USES_PTX", name != "gfx942")
-        )
-        if device_type == "meta":  # as if such tensors had memory, to lay out calls of any size
-            stack.enter_context(mock.patch.object(Op, "_below_autograd", Op._compute))
+def compiling_for(name):
+    """Send calls to the Triton backend, and give the list that its launches are added to.
+
+    The driver stays in place, so use this in a process of its own.
+    """
+    driver.set_active(stand_in := _DRIVERS.setdefault(name, _Driver(name)))
+    stand_in.launches = []
+    with backends.triton_on_the_host(USES_PTX=name != "gfx942"):
         yield stand_in.launches

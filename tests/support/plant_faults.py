@@ -1,8 +1,10 @@
 """Plants faults in a copy of the project, one at a time. The suite must catch each.
 
-`make faults` plants them all. Arguments keep those in the files named.
+`make faults` plants them all. Arguments keep those in the files named, or with `tests/backends/gpu`
+those for the mock.
 """
 
+import os
 import platform
 import runpy
 import shutil
@@ -13,7 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 from pe_kernels import libraries
+from tests.support import mock_cuda
 from tests.support.builds import ROOT
+
+MOCK = "tests/backends/gpu"  # on the mock of CUDA, with the Python that CUDA_PYTHON names
 
 # The tests to run, a file, a piece of it, and what to put there.
 FAULTS = [
@@ -33,7 +38,6 @@ FAULTS = [
     ("bad_arguments", "csrc/torch/rope_checks.cpp", "(is_packed || size_at", "(true || size_at"),
     ("bad_arguments", "pe_kernels/ops/rope/checks.py", "shared.append(where.batch)", "pass"),
     ("cpp", "csrc/torch/tokens.cpp", "x.in_batch == x.heads * x.in_head", "true"),
-    ("each_table", "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
     ("cpp", "csrc/cpu/norm_rotate.h", "splat(total / count)", "splat(total / (count + 0.001f))"),
     ("cpp", "csrc/cpu/norm_tasks.h", "c < chunks; ++c", "c < (chunks + 1) / 2; ++c"),
     ("cpp", "csrc/cpu/norm_rotate.h", "tile.position_row(i));", "tile.position_row(0));"),
@@ -86,6 +90,26 @@ FAULTS = [
     ("cuda", "csrc/cuda/norm_tokens.cu", "if (!kBackward) load(t + 1);", ""),
     ("triton", "pe_kernels/ops/rope/triton/norm.py", "pair < WIDTH // 2", "pair <= WIDTH // 2"),
     ("triton", "pe_kernels/ops/rope/triton/copy_heads.py", "sizes.group * 2", "sizes.group"),
+    ("triton", "pe_kernels/ops/embed_backward/triton/sort_ids.py", "(probe < n)", "(probe <= n)"),
+    ("triton", "pe_kernels/ops/common/triton/launch.py", "= variables[index]", "= variables[0]"),
+    # On the way to a GPU: the device guard, the stream, and the check for a capture.
+    (MOCK, "csrc/torch/device.cpp", "create_device_guard(index,", "create_device_guard(0,"),
+    (MOCK, "csrc/torch/device.cpp", "get_stream(index, &stream)", "0"),
+    (MOCK, "csrc/torch/device.cpp", "enter_stream(stream, index", "enter_stream(nullptr, index"),
+    (
+        MOCK,
+        "csrc/torch/device.cpp",
+        "  }).join();",
+        "  }).join();\n  copy = beside.new_empty({copy.numel()}, kInt32);",
+    ),
+    (MOCK, "csrc/torch/spec_cache.cpp", " || copy.stream == device.stream", " || true"),
+    (MOCK, "csrc/torch/spec_cache.cpp", "if (is_capturing) is_captured_ = true;", ""),
+    (MOCK, "csrc/cuda/runtime.cuh", "status != cudaStreamCaptureStatusNone", "false"),
+    (MOCK, "csrc/torch/library.cpp", "device.check(device.backend.gpu->fault());", ""),
+    (MOCK, "pe_kernels/ops/triton_backend.py", "torch.cuda.is_current_stream_capturing()", "False"),
+    (MOCK, "pe_kernels/ops/common/triton/launch.py", "stream=stream)", "stream=0)"),
+    (MOCK, "pe_kernels/ops/common/triton/launch.py", "self.cache(device,", "self.cache(0,"),
+    (MOCK, "pe_kernels/ops/common/constants.py", "    if _is_capturing(device):", "    if False:"),
 ]
 # The first two catch most faults, and quickly.
 SUITE = ["backends/test_differential", "test_norm", "test_split", "ops/test_out"]
@@ -109,6 +133,8 @@ def is_caught(folder, selection):
     files = [f"tests/{name}.py" for name in SUITE]
     selection += " and not (avx2 or baseline)"
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", selection]
+    if selection.startswith(MOCK):
+        command = [os.environ["CUDA_PYTHON"], "-m", mock_cuda.__name__, "-m", "pytest", "-qx", MOCK]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
     return failed[0].split(" - ")[0] if failed else result.returncode < 0 and "a crash"
@@ -117,13 +143,14 @@ def is_caught(folder, selection):
 def main():
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("benchmarks", "csrc", "pe_kernels", "tests"):
+        for part in ("benchmarks", "csrc", "examples", "pe_kernels", "tests"):
             shutil.copytree(ROOT / part, Path(folder, part))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        assert not (failed := is_caught(folder, "cpp")), f"with no fault planted: {failed}"
+        for selection in ("cpp", MOCK):
+            assert not (failed := is_caught(folder, selection)), f"with no fault planted: {failed}"
         # By file, so that one build both takes a fault out and puts the next one in.
         for selection, name, right, wrong in sorted(FAULTS, key=lambda fault: fault[1]):
-            if sys.argv[1:] and name not in sys.argv[1:]:
+            if sys.argv[1:] and not {name, selection} & set(sys.argv[1:]):
                 continue
             file = Path(folder, name)
             source = file.read_text()

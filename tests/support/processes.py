@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 
+from tests.support import mock_cuda
 from tests.support.builds import ROOT
 
 
 def python(*arguments, check=True, cwd=ROOT, **environment):
+    on_the_mock = ["-m", mock_cuda.__name__] if mock_cuda.MODE else []
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [sys.executable, *on_the_mock, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,

@@ -1,6 +1,6 @@
-"""Runs a stage of `make gpu` with no GPU: on the simulated backends, and with small shapes.
+"""Runs a stage of `make gpu` on the mock of CUDA, with small shapes.
 
-    python -m tests.support.rehearse -m MODULE ARGUMENTS...
+    python -m tests.support.mock_cuda -m tests.support.rehearse -m MODULE ARGUMENTS...
 
 It shows that the stage runs and saves its results. Its times mean nothing.
 """
@@ -10,19 +10,19 @@ import runpy
 import sys
 
 import torch
+from torch._inductor import config
 
 from benchmarks import (
     accumulation,
     angles,
-    contenders,
     measure,
+    peers,
     projections,
     small_calls,
     step,
     workloads,
 )
 from examples.model import Size
-from pe_kernels import backends as selection
 from tests.support import backends
 
 
@@ -39,7 +39,7 @@ def small(work):
 
 def main():
     _, flag, module, *arguments = sys.argv
-    assert flag == "-m" and not backends.GPU, "give -m MODULE, on a machine with no GPU"
+    assert flag == "-m" and backends.MOCK, "give -m MODULE, on the mock"
     for works in (workloads.MAIN, workloads.VARIANTS, workloads.ONE_TOKEN, workloads.LENGTHS):
         works[:] = dict.fromkeys(map(small, works))
     accumulation.WORK = small(accumulation.WORK)
@@ -51,14 +51,13 @@ def main():
         projections.WORK[name] = dataclasses.replace(work, **sizes, q_heads=4, k_heads=2)
     small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
-    step.SETTINGS["cpu"] = (2, size, torch.float32)
+    step.SETTINGS["cuda"] = (2, size, torch.float32)
     measure.ROUNDS, wall_seconds = 2, measure.wall_seconds
     measure.wall_seconds = lambda run, device, calls=1: wall_seconds(run, device)
-    for by_device in (contenders.OURS, selection._PREFERENCE):
-        by_device["cpu"] = by_device["cuda"]
-    with backends.activate("triton"), backends.activate("cuda"), selection.use_backend("auto"):
-        sys.argv[:] = [module, *arguments]
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    # Neither their kernels nor Inductor's would compute.
+    peers.PEERS["cuda"], peers.NORM_PEERS["cuda"], config.fallback_by_default = {}, {}, True
+    sys.argv[:] = [module, *arguments]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

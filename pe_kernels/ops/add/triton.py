@@ -6,10 +6,10 @@ sequence. A position row is the vector that is added to a token.
 """
 
 import triton.language as tl
-from torch import Tensor
 
-from pe_kernels.ops.add.schema import AddArgs
-from pe_kernels.ops.common.triton import dropout, kernels, launch, tiling
+from pe_kernels.ops.common.triton import dropout, kernels, tiling
+from pe_kernels.ops.common.triton.blocks import BLOCK_BYTES, TILE_BYTES, ceil_div, choose_block_size
+from pe_kernels.ops.common.triton.interface import Buffers, Geometry, itemsize
 from pe_kernels.ops.common.triton.kernels import (
     PHASE,
     find_rows,
@@ -17,24 +17,15 @@ from pe_kernels.ops.common.triton.kernels import (
     locate_work_item,
     read_position,
 )
-from pe_kernels.ops.common.triton.tiling import Rows
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 
 
-def add(args: AddArgs) -> Tensor:
-    out = args.allocate()
-    if out.numel():
-        launch_add(Rows(args, [args.x], [out], args, table=args.table))
-    return out
-
-
-def launch_add(rows: Rows) -> None:
-    rows = rows.with_dense_channels()
-    (x,), (out,) = rows.inputs, rows.outputs
-    block = launch.choose_block_size(x.shape[-1], launch.BLOCK_BYTES // x.itemsize)
-    tile_tokens = launch.TILE_BYTES // (x.itemsize * block)
-    tiles = tiling.tile(rows, launch.ceil_div(x.shape[-1], block), tile_tokens)
-    arguments = (x, out, rows.table, *tiles.arguments, rows.spec.length or 1.0)
-    launch.launch(add_rows, tiles.programs, arguments, (tiles.config, block, tiles.along_seq))
+def plan_add(g: Geometry, io: Buffers) -> Launch:
+    block = choose_block_size(g.width, BLOCK_BYTES // itemsize(g.type))
+    tiles = tiling.tile(g, io, ceil_div(g.width, block), TILE_BYTES // (itemsize(g.type) * block))
+    x, out = pointer(io.in_[0], g.type), pointer(io.out[0], g.type)
+    arguments = (x, out, pointer(io.table, g.table_type), *tiles.arguments, g.ramp_length)
+    return Launch(add_rows, tiles.programs, arguments, (tiles.config, block, tiles.along_seq))
 
 
 @kernels.jit

@@ -1,8 +1,7 @@
-"""Keeps an encoding's few constants on a device, for Triton and for the reference."""
+"""Keeps an encoding's few constants on a device, for the reference."""
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from pe_kernels.core import private, symbols
 
 Build = Callable[..., tuple[Tensor, ...]]
+_CPU = torch.device("cpu")
 
 # A CUDA graph replays with raw addresses, and nothing tells us when the last one is gone.
 _captured: dict[Hashable, tuple[Tensor, ...]] = {}
@@ -23,10 +23,27 @@ def on_device(build: Build, device: torch.device, *args: Hashable) -> tuple[Tens
     if is_traced or private.has_dispatch_mode() or private.has_transform():
         return build(device, *args)
     key = (build, device, *args)
-    tensors = _captured.get(key) or cached(*key)
+    copies = cached(*key)
     if _is_capturing(device):
-        _captured[key] = tensors
-    return tensors
+        if key not in _captured and not copies:
+            raise RuntimeError(
+                "an encoding must be called once before a CUDA graph captures it, and in the same "
+                "way: rotating in place, move and cos_sin may each need constants of their own"
+            )
+        return _captured.get(key) or _captured.setdefault(key, next(iter(copies.values())))
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    if stream not in copies:
+        with torch.inference_mode(False):
+            copies[stream] = (
+                build(device, *args) if stream is None else _upload(build(_CPU, *args), stream)
+            )
+    return copies[stream]
+
+
+@functools.lru_cache(maxsize=256)
+def cached(*key: Hashable) -> dict[torch.cuda.Stream | None, tuple[Tensor, ...]]:
+    """Each stream has a copy of its own, so that freeing one never waits for the device."""
+    return {}
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -36,30 +53,17 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-@functools.lru_cache(maxsize=256)
-def cached(build: Build, device: torch.device, *args: Hashable) -> tuple[Tensor, ...]:
-    if device.type != "cuda":
-        with torch.inference_mode(False):
-            return build(device, *args)
-    if _is_capturing(device):
-        raise RuntimeError(
-            "an encoding must be called once before a CUDA graph captures it, and in the same "
-            "way: rotating in place, move and cos_sin may each need constants of their own"
-        )
+def _upload(tensors: tuple[Tensor, ...], stream: torch.cuda.Stream) -> tuple[Tensor, ...]:
     # mode="reduce-overhead" sends this thread's allocations to a pool that it later reuses.
     # An executor would refuse the work once the main thread has returned.
     result: Future[tuple[Tensor, ...]] = Future()
 
     def elsewhere() -> None:
         try:
-            result.set_result(build(device, *args))
+            torch.cuda.set_stream(stream)
+            result.set_result(tuple(x.to(stream.device, non_blocking=True) for x in tensors))
         except BaseException as error:
             result.set_exception(error)
 
     threading.Thread(target=elsewhere).start()
-    tensors = result.result()
-    # Any stream may still be reading them when they are dropped. record_stream would have the
-    # allocator use that stream later, when it may have been destroyed, so we wait for the device.
-    for each in tensors:
-        weakref.finalize(each, torch.cuda.synchronize, device).atexit = False
-    return tensors
+    return result.result()

@@ -40,10 +40,6 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
-def strides_like(x: Tensor) -> tuple[int, ...]:
-    return dense_strides(x.shape, memory_order(x))
-
-
 def empty_like(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """With other sizes, if ``shape`` is given."""
     shape = x.shape if shape is None else shape

@@ -1,22 +1,23 @@
 """Registers an op with torch, and sends each call to it.
 
 Every op exists twice. ``pe_kernels::_name`` is in C++: it checks, allocates and launches, for
-tensors of up to four dims, and has no autograd. ``pe_kernels::name`` is registered here. It takes
-any rank and dtype, has autograd, and picks the backend.
+tensors of up to four dims, and has no autograd. Its twin ``_triton_name`` launches Triton's
+kernels. ``pe_kernels::name`` is registered here. It takes any rank and dtype, has autograd, and
+picks the backend.
 
 A plain eager call goes straight to the C++ op. Any other call goes to the Python op, and so does
 one that C++ refuses, to be served or to be told what is wrong. Exported programs keep the Python
 op. ``torch.compile`` and AOTInductor trace through it, so their graphs hold the C++ op.
 """
 
-import importlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function_unary
 
@@ -57,6 +58,7 @@ Args = TypeVar("Args", bound=Arguments)
 _OUT_OF_MEMORY = "out of memory"  # in the errors of csrc/torch, and of CUDA
 # Begins a refusal of csrc/torch. That is a ValueError in older torch, and a RuntimeError in 2.16.
 _REFUSAL = "pe_kernels refuses the call: "
+_CPP_PREFIXES = {"_": ("cpp", "cuda"), "_triton_": ("triton",)}  # and the backends of such ops
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _AUTOGRAD_KEYS = (
     torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
@@ -83,7 +85,7 @@ class Op(Generic[Args, Result]):
     """An op, registered with torch.
 
     Args:
-        package: The op's folder. Its ``triton`` and ``dtensor`` have a function of the op's name.
+        package: The op's folder. Its ``dtensor`` has a function of the op's name.
         schema: That of the C++ op, without the underscore.
         arguments: The named tuple of the Python op's arguments.
         reference: The definition, in torch's own ops.
@@ -127,13 +129,17 @@ class Op(Generic[Args, Result]):
         private.register_for_transforms(library, self.name, trace_reference)
         qualified = f"pe_kernels::{self.name}"
         torch.library.register_fake(qualified, self._kernel(self._fake), lib=library)
-        if libraries.has_op(f"_{schema}"):
-            packet = getattr(_NAMESPACE, f"_{self.name}")
-            self._cpp_op: Callable[..., Result] = packet.default
-            self._eager_cpp_op: Callable[..., Result] = packet.op  # the same, by a shorter way
+        self._cpp_ops: dict[str, Callable[..., Result]] = {}  # by backend
+        self._eager_cpp_ops: dict[str, Callable[..., Result]] = {}  # the same, by a shorter way
+        for prefix, served in _CPP_PREFIXES.items():
+            if not libraries.has_op(prefix + schema):
+                break
+            packet = getattr(_NAMESPACE, prefix + self.name)
+            self._cpp_ops |= dict.fromkeys(served, packet.default)
+            self._eager_cpp_ops |= dict.fromkeys(served, packet.op)
             torch.library.register_fake(packet.default, self._kernel(self._fake), lib=library)
-            library.impl(f"_{self.name}", torch.library.fallthrough_kernel, "Autograd")
-            private.register_for_transforms(library, f"_{self.name}", trace_reference)
+            library.impl(prefix + self.name, torch.library.fallthrough_kernel, "Autograd")
+            private.register_for_transforms(library, prefix + self.name, trace_reference)
         if private.FUNCTIONAL_MODE is not None:
             mode = private.FUNCTIONAL_MODE
             torch.library.register_torch_dispatch(qualified, mode, self._lower, lib=library)
@@ -144,7 +150,7 @@ class Op(Generic[Args, Result]):
         first = values[0]
         if (
             is_compiling()
-            or not backends.selects_cpp_ops(values[-1], first.device)
+            or (backend := backends.kernels_for(values[-1], first.device)) is None
             or (has_torch_function_unary(first) and not private.only_sets_the_device())
             or private.has_dispatch_mode()
             or private.has_transform()
@@ -163,7 +169,7 @@ class Op(Generic[Args, Result]):
                 if x is not None and x.requires_grad:
                     return self.dispatch(self._arguments(*values))
         try:
-            result = self._eager_cpp_op(*values[: self._num_in_cpp])
+            result = self._eager_cpp_ops[backend](*values[: self._num_in_cpp])
         except (ValueError, RuntimeError) as error:
             if not _is_refusal(error):
                 raise
@@ -179,7 +185,7 @@ class Op(Generic[Args, Result]):
         tensors = [x for x in args.named_tensors().values() if x is not None]
         if self._jagged is not None and any(x.layout == torch.jagged for x in tensors):
             return self._jagged(args)
-        is_saved = is_exporting() or symbols.in_jit_trace()
+        is_saved = symbols.is_exporting() or symbols.in_jit_trace()
         if (
             is_saved
             and not is_dynamo_compiling()
@@ -187,7 +193,7 @@ class Op(Generic[Args, Result]):
         ):
             with symbols.reading_sizes():
                 return self._trace_reference(args)
-        if is_exporting():
+        if symbols.is_exporting():
             args = args._replace(backend=None)  # a saved program picks its own where it runs
         if any(modules.is_dtensor(x) for x in tensors):
             from pe_kernels.ops.common import dtensor
@@ -246,27 +252,22 @@ class Op(Generic[Args, Result]):
         if backend == "reference":
             with torch.no_grad():
                 return _detached(self._reference(args))
-        if backend == "triton":
-            module = importlib.import_module(f"{self._package}.triton")
-            return _detached(self._rearrange(args, getattr(module, self.name)))
         try:
-            return _detached(self._rearrange(args, self._launch))
+            return self._run_in_cpp(backend, args)
         except RuntimeError as error:
             if _OUT_OF_MEMORY not in str(error):
                 raise
-        # Torch's own error cannot pass the stable ABI, so have it raised again.
+            message = str(error)
+        # Torch's own error cannot pass the stable ABI. If the result does not fit, this raises it.
         args.allocate()
-        torch.cuda.empty_cache()  # an encoding's frequencies are outside torch's allocator
-        try:
-            return _detached(self._rearrange(args, self._launch))
-        except RuntimeError as error:
-            if _OUT_OF_MEMORY in str(error):
-                raise torch.OutOfMemoryError(str(error)) from None
-            raise
+        raise torch.OutOfMemoryError(message)
 
-    def _launch(self, args: Args) -> Result:
+    def _run_in_cpp(self, backend: str, args: Args) -> Result:
+        return _detached(self._rearrange(args, functools.partial(self._launch, backend)))
+
+    def _launch(self, backend: str, args: Args) -> Result:
         try:
-            return self._cpp_op(*args[: self._num_in_cpp])
+            return self._cpp_ops[backend](*args[: self._num_in_cpp])
         except (ValueError, RuntimeError) as error:
             if _REFUSAL in str(error):
                 raise ValueError(str(error).partition(_REFUSAL)[2]) from None
@@ -280,11 +281,11 @@ class Op(Generic[Args, Result]):
         if symbols.in_onnx():
             with mode:
                 return self._trace_reference(args)
-        if not private.is_for_a_compiler() or self._backend(args) not in backends.IN_CPP:
+        if not private.is_for_a_compiler() or (backend := self._backend(args)) == "reference":
             return mode.__torch_dispatch__(op, types, values, kwargs)  # type: ignore[no-any-return]
         with mode:
             args.check()
-            return _detached(self._rearrange(args, self._launch))
+            return self._run_in_cpp(backend, args)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -4,14 +4,14 @@ An output may be its input. That is found by address at each call, so a compiler
 the two or to keep them apart.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import increment_version
 
-from pe_kernels import backends
 from pe_kernels.core import checks, private, private_compile, symbols
 from pe_kernels.core.spec import parse, without_start
 from pe_kernels.ops.common.op import Op
@@ -73,12 +73,8 @@ class RopeOut(Op[RopeOutArgs, None]):
             rearrange=rearrange.out,
             jagged=_jagged,
         )
-        self._eager_cpp_op = self._write
-
-    def _write(self, *values: Any) -> None:
-        """The C++ op, and what it cannot do through the stable ABI."""
-        self._cpp_op(*values)
-        increment_version(values[-1])
+        for backend, cpp_op in self._cpp_ops.items():
+            self._eager_cpp_ops[backend] = functools.partial(_write, cpp_op)
 
     def dispatch(self, args: RopeOutArgs) -> None:
         if not symbols.in_jit_trace():
@@ -127,8 +123,14 @@ class RopeOut(Op[RopeOutArgs, None]):
         in_place = overlap.check(args.named_tensors(), len(args.out))
         backend = self._backend(args)
         increment_version(args.out)
-        for each in [args] if backend in backends.IN_CPP else _rotated_channels(args, in_place):
+        for each in _rotated_channels(args, in_place) if backend == "reference" else [args]:
             self._run(backend, each)
+
+
+def _write(cpp_op: Callable[..., None], *values: Any) -> None:
+    """The C++ op, and what it cannot do through the stable ABI."""
+    cpp_op(*values)
+    increment_version(values[-1])
 
 
 def _rotated_channels(args: RopeOutArgs, in_place: Sequence[bool]) -> list[RopeOutArgs]:

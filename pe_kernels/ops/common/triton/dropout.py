@@ -2,7 +2,16 @@
 
 import triton.language as tl
 
+from pe_kernels.ops.common.dropout import DropoutOptions
 from pe_kernels.ops.common.triton import kernels
+from pe_kernels.ops.common.triton.interface import INT64, Buffers, Geometry
+from pe_kernels.ops.common.triton.launch import pointer
+
+
+def arguments(g: Geometry, io: Buffers) -> tuple[object, ...]:
+    """A kernel's ``seed``, ``token_numbers`` and ``dropout_options``."""
+    options = DropoutOptions(threshold=g.drop_below, factor=g.kept_factor)
+    return pointer(io.seed, INT64), pointer(io.token_numbers, INT64), options
 
 
 @kernels.jit

@@ -3,6 +3,7 @@
 Tiles are (tokens, channels). Per-token values are columns and per-channel values are rows.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +11,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pe_kernels.core.spec import Segment, Spec
-from pe_kernels.ops.common.triton import geometry, launch
-from pe_kernels.ops.common.triton.geometry import Positions
-from pe_kernels.ops.common.triton.launch import ceil_div, power_of_two
+from pe_kernels.core.spec import KINDS
+from pe_kernels.ops.common.triton import launch
+from pe_kernels.ops.common.triton.blocks import ceil_div, power_of_two
+from pe_kernels.ops.common.triton.interface import (
+    DTYPES,
+    INT32,
+    LAYOUTS,
+    SOURCES,
+    Angles,
+    Buffers,
+    Geometry,
+    Segment,
+)
+from pe_kernels.ops.common.triton.launch import Slot, integer, pointer
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
@@ -50,38 +61,77 @@ class KernelConfig:
     maybe_in_place: bool  # an output may be its input
     ptx: bool  # NVIDIA's assembly is allowed
     source: str | None  # of a rotation's angles, as in the spec
-    angles_by_head: bool = False
-    table_align: int = 1  # as align, for the caller's cosines and sines
-    table_is_dense: bool = False  # their entries are adjacent
-    table_per_channel: bool = False  # and not per pair
+    angles_by_head: bool
+    table_align: int  # as align, for the caller's cosines and sines
+    table_is_dense: bool  # their entries are adjacent
+    table_per_channel: bool  # and not per pair
 
     @staticmethod
-    def of(
-        spec: Spec,
-        width: int,
-        position_desc: Positions,
-        align: int,
-        tokens: int = 1,
-        row_stride: int = 0,
-        has_unencoded_id: bool = False,
-        maybe_in_place: bool = False,
-    ) -> "KernelConfig":
-        positions = position_desc.positions
+    def of(g: Geometry, align: int, tokens: int = 1) -> "KernelConfig":
+        angles, position_dtype = g.angles, DTYPES[g.position_type]
+        has_table = SOURCES[angles.source] == "table"
         return KernelConfig(
-            kind=spec.kind,
-            width=width,
+            kind=KINDS[g.kind],
+            width=g.width,
             tokens=tokens,
             align=align,
-            row_stride=row_stride,
-            num_freqs=geometry.num_freqs(spec),
-            axes=spec.num_axes or 1,
-            unit_gain=all(b.gain == 1 and 2 * len(b.inv_freq) >= b.dim for b in spec.blocks),
-            counting=position_desc.counting,
-            float_positions=positions is not None and positions.is_floating_point(),
-            has_unencoded_id=has_unencoded_id,
-            maybe_in_place=maybe_in_place,
+            row_stride=g.row_stride,
+            num_freqs=g.num_freqs,
+            axes=g.axes,
+            unit_gain=bool(g.unit_gain),
+            counting=bool(g.counting),
+            float_positions=position_dtype is not None and position_dtype.is_floating_point,
+            has_unencoded_id=g.unencoded_id >= 0,
+            maybe_in_place=bool(g.given_out),
             ptx=launch.USES_PTX,
-            source=spec.source,
+            source=SOURCES[angles.source],
+            angles_by_head=angles.heads > 1,
+            table_align=table_align(angles) if has_table else 1,
+            table_is_dense=has_table and angles.cos.entry == angles.sin.entry == 1,
+            table_per_channel=bool(angles.per_channel),
+        )
+
+
+def table_align(angles: Angles) -> int:
+    cos, sin = angles.cos, angles.sin
+    return math.gcd(8, cos.batch, cos.seq, cos.head, sin.batch, sin.seq, sin.head)
+
+
+class TokenSizes(NamedTuple):
+    """The length, and the strides of positions and offsets over (batch, seq, axis)."""
+
+    length: int
+    position_batch: int
+    position_seq: int
+    position_axis: int
+    offset_batch: int
+    offset_seq: int
+
+
+class Positions(NamedTuple):
+    """The arguments from which a kernel finds the tokens' angles, if the spec holds them."""
+
+    positions: Slot | None
+    offsets: Slot | None
+    freqs: Slot | None
+    offset: Slot | int
+    sizes: TokenSizes
+
+    @staticmethod
+    def of(g: Geometry, io: Buffers) -> "Positions":
+        return Positions(
+            pointer(io.positions, g.position_type),
+            pointer(io.offsets, g.offset_type),
+            None if g.angles.source else pointer(io.freqs, INT32),
+            integer(io.offset),
+            TokenSizes(
+                g.length,
+                g.position_batch,
+                g.position_seq,
+                g.position_axis,
+                g.offset_batch,
+                g.offset_seq,
+            ),
         )
 
 
@@ -98,10 +148,19 @@ class SegmentBlocks:
     end: int
 
     @staticmethod
-    def whole(segment: Segment) -> "SegmentBlocks":
-        """Covers the whole segment with one block."""
-        pairs = power_of_two(ceil_div(segment.width, 2))
-        return SegmentBlocks(*segment, pairs, first=0, end=1)
+    def of(segment: Segment, pairs: int, first: int, end: int) -> "SegmentBlocks":
+        layout = LAYOUTS[segment.pairing]
+        return SegmentBlocks(
+            layout, segment.channel, segment.width, segment.first_freq, pairs, first, end
+        )
+
+    @staticmethod
+    def whole(g: Geometry) -> list["SegmentBlocks"]:
+        """Covers each segment with one block."""
+        return [
+            SegmentBlocks.of(each, power_of_two(ceil_div(each.width, 2)), first=0, end=1)
+            for each in g.segments[: g.num_segments]
+        ]
 
 
 class WorkItems(NamedTuple):

@@ -4,31 +4,25 @@ A key holds an id above a token's number, so no two are equal. The first kernel 
 keys, by counting the keys below each one. A key's rank among all keys is then the sum of its ranks
 in the tiles, which the second kernel finds by binary search. It finds where a row starts in the
 same way, as the rank of the smallest key that the row could have.
+
+Torch sorts any more tokens, between the last two kernels here.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
-from torch import Tensor
 
 from pe_kernels.ops.common.triton import kernels
-from pe_kernels.ops.common.triton.launch import ceil_div, launch
+from pe_kernels.ops.common.triton.blocks import ceil_div
+from pe_kernels.ops.common.triton.interface import INT32, INT64, SortIds
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 
 TOKEN_BITS = tl.constexpr(16)
 TOKEN_MASK = tl.constexpr(2**16 - 1)
 MAX_KEY = tl.constexpr(2**63 - 1)
 _SORT_BLOCK, _COMPARE_BLOCK = 64, 256  # keys of a program, and how many others it counts at once
-_MERGE_BLOCK = 256
-_MIN_TILE, _MAX_TILE, _MAX_TILES = 256, 4096, 16
-
-
-class SortedIds(NamedTuple):
-    """All int64. Row r has the ranks from ``starts[r]`` up to ``starts[r + 1]``."""
-
-    ids: Tensor  # an id that was out of range is still out of range
-    order: Tensor  # the token at each rank; tokens with one id keep their original order
-    starts: Tensor
+_BLOCK = 256  # ids or rows of a program, in the other kernels
+_MAX_TILES = 16  # as in csrc/interface.h
 
 
 class _Tiles(NamedTuple):
@@ -37,37 +31,30 @@ class _Tiles(NamedTuple):
     tiles: int
 
 
-def sort_ids(ids: Tensor, rows: int) -> SortedIds:
-    """For contiguous ids, on the device and without waiting for it."""
-    tokens = ids.numel()
-    if tokens > _MAX_TILE * _MAX_TILES or rows >= 2**31 - 1:
-        return _sort_by_torch(ids.view(-1), rows)
-    tile = max(_MIN_TILE, 1 << ((tokens - 1) // _MAX_TILES).bit_length())
-    tiles = _Tiles(tokens, tile, ceil_div(tokens, tile))
-    lengths = (tile * tiles.tiles, tokens, tokens, rows + 1)
-    keys, *outputs = (ids.new_empty(length, dtype=torch.int64) for length in lengths)
-    launch(
-        sort_tiles,
-        len(keys) // _SORT_BLOCK,
-        (ids, keys, tiles, rows),
-        (_SORT_BLOCK, _COMPARE_BLOCK),
-    )
-    arguments = (keys, *outputs, tiles, rows, tile.bit_length() - 1)
-    launch(
-        merge_tiles,
-        ceil_div(tokens + rows + 1, _MERGE_BLOCK),
-        arguments,
-        (_MERGE_BLOCK, _MAX_TILES),
-    )
-    return SortedIds(*outputs)
+def plan_sort(a: SortIds) -> list[Launch]:
+    tiles = _Tiles(a.tokens, a.tile, a.tiles)
+    keys, *outputs = (pointer(x, INT64) for x in (a.keys, a.sorted_ids, a.order, a.starts))
+    to_sort = (pointer(a.ids, a.id_type), keys, tiles, a.num_rows)
+    to_merge = (keys, *outputs, tiles, a.num_rows, a.tile.bit_length() - 1)
+    return [
+        Launch(sort_tiles, a.tile * a.tiles // _SORT_BLOCK, to_sort, (_SORT_BLOCK, _COMPARE_BLOCK)),
+        Launch(
+            merge_tiles, ceil_div(a.tokens + a.num_rows + 1, _BLOCK), to_merge, (_BLOCK, _MAX_TILES)
+        ),
+    ]
 
 
-def _sort_by_torch(ids: Tensor, rows: int) -> SortedIds:
-    if ids.dtype == torch.int64 and rows < 2**31:
-        ids = ids.clamp(-1, rows).int()  # half the radix passes
-    ids, order = ids.sort(stable=True)
-    ids = ids.long()
-    return SortedIds(ids, order, torch.searchsorted(ids, torch.arange(rows + 1, device=ids.device)))
+def plan_narrow(a: SortIds) -> list[Launch]:
+    arguments = (pointer(a.ids, INT64), pointer(a.narrowed, INT32), a.tokens, a.num_rows)
+    return [Launch(narrow_ids, ceil_div(a.tokens, _BLOCK), arguments, (_BLOCK,))]
+
+
+def plan_find_starts(a: SortIds) -> list[Launch]:
+    outputs = (pointer(a.sorted_ids, INT64), pointer(a.starts, INT64))
+    arguments = (pointer(a.ids, a.id_type), *outputs, a.tokens, a.num_rows, a.tokens.bit_length())
+    return [
+        Launch(find_starts, ceil_div(max(a.tokens, a.num_rows + 1), _BLOCK), arguments, (_BLOCK,))
+    ]
 
 
 @kernels.jit
@@ -120,3 +107,30 @@ def merge_tiles(
     tl.store(starts + row, rank, (row >= 0) & (row <= rows))
     tl.store(sorted_ids + rank, (key >> TOKEN_BITS) - 1, row < 0)
     tl.store(order + rank, key & TOKEN_MASK, row < 0)
+
+
+@kernels.kernel
+def narrow_ids(
+    ids: tl.tensor, narrowed: tl.tensor, tokens: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    clamped = tl.minimum(tl.maximum(tl.load(ids + n, n < tokens, 0), -1), rows)
+    tl.store(narrowed + n, clamped.to(tl.int32), n < tokens)
+
+
+@kernels.kernel
+def find_starts(
+    ids: tl.tensor, sorted_ids: tl.tensor, starts: tl.tensor, tokens: tl.tensor, rows: tl.tensor,
+    halvings: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Widens sorted id n, and counts the ids below row n by binary search."""
+    n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(sorted_ids + n, tl.load(ids + n, n < tokens, 0).to(tl.int64), n < tokens)
+    if tl.program_id(0).to(tl.int64) * BLOCK <= rows:
+        below, step = tl.zeros((BLOCK,), tl.int64), tl.full((), 1, tl.int64) << halvings
+        for _ in range(halvings.to(tl.int32)):
+            step = step >> 1
+            exists = below + step <= tokens
+            probe = tl.load(ids + below + (step - 1), exists, 0)
+            below += tl.where(exists & (probe < n), step, 0)
+        tl.store(starts + n, below, n <= rows)

@@ -8,25 +8,17 @@ edge. The second writes the remaining rows: zeros, or the sum of an id's partial
 import math
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
-from torch import Tensor
 
-from pe_kernels.core.spec import NONE, parse
-from pe_kernels.ops.common.dropout import Dropout
-from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.common.triton import dropout, geometry, kernels
-from pe_kernels.ops.common.triton.geometry import Positions
-from pe_kernels.ops.common.triton.kernels import COPY, HALF, KernelConfig, SegmentBlocks
-from pe_kernels.ops.common.triton.launch import BLOCK_BYTES, ceil_div, choose_block_size, launch
-from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
-from pe_kernels.ops.embed_backward.triton.sort_ids import SortedIds
+from pe_kernels.ops.common.triton import dropout, kernels
+from pe_kernels.ops.common.triton.blocks import BLOCK_BYTES, ceil_div, choose_block_size
+from pe_kernels.ops.common.triton.interface import FLOAT32, INT64, EmbedBackward, itemsize
+from pe_kernels.ops.common.triton.kernels import COPY, HALF, KernelConfig, Positions, SegmentBlocks
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 
 LOADS_IN_FLIGHT = 4  # rows loaded before the first is needed
 REDUCE_CHUNKS, REDUCE_CHANNELS = 32, 128  # a tile of partial sums
 CLEARED_ROWS = 4
-_MAX_CHUNKS = 1024  # bounds the scratch for partial sums
-_MIN_CHUNK_SHIFT = 4
 
 
 class _Rows(NamedTuple):
@@ -60,74 +52,40 @@ class _PositionSteps(NamedTuple):
     seq_step: int
 
 
-def launch_sums(args: EmbedBackwardArgs, by_id: SortedIds, out: Tensor) -> None:
-    """For contiguous ids."""
-    ids, grad, spec = args.ids, geometry.with_dense_channels(args.grad), parse(args.spec)
-    width, rows = grad.shape[-1], _Rows(args.num_rows, args.skipped_id)
-    block = choose_block_size(width, BLOCK_BYTES // grad.itemsize)
-    blocks, warps = ceil_div(width, block), max(1, block * grad.itemsize // 512)
-    shift = max(_MIN_CHUNK_SHIFT, ((ids.numel() - 1) // _MAX_CHUNKS).bit_length())
-    chunks = _Chunks(shift, ceil_div(ids.numel(), 1 << shift))
-    # Two rows a chunk: for the id that it continues, and for the one that it leaves open.
-    partials = grad.new_empty(chunks.chunks, 2, width, dtype=torch.float32)
-    shared = (by_id.ids, rows, chunks, args.scale, args.scales)
+def plan_sums(a: EmbedBackward) -> list[Launch]:
+    g, width, size = a.g, a.g.width, itemsize(a.g.type)
+    block = choose_block_size(width, BLOCK_BYTES // size)
+    blocks, warps = ceil_div(width, block), max(1, block * size // 512)
+    outputs = (pointer(a.out, a.out_type), pointer(a.partials, FLOAT32))
+    rows, chunks = _Rows(a.num_rows, a.skipped_id), _Chunks(a.shift, a.chunks)
+    shared = (pointer(a.sorted_ids, INT64), rows, chunks, a.scale, pointer(a.scales, FLOAT32))
 
-    grad_rows, align = _gradient_rows(grad)
-    position_desc = Positions.of(Tokens.of_ids(ids, args), args)
-    steps = (max(geometry.stride(ids, dim), 1) for dim in (position_desc.batch, position_desc.seq))
-    position_args = (
-        position_desc.positions,
-        position_desc.offsets,
-        geometry.freqs(spec, grad.device),
-        args.offset,
-        position_desc.sizes,
-    )
-    dropout_args = (args.seed, args.token_numbers, Dropout.of(args).options())
-    position_steps = _PositionSteps(geometry.size(ids, position_desc.batch), *steps)
-    spec_segments = [] if args.spec == NONE else spec.segments(width)
-    segments = tuple(tl.constexpr(SegmentBlocks.whole(segment)) for segment in spec_segments)
-    counting = position_desc.counting and bool(segments)
-    config = KernelConfig.of(spec, width, position_desc._replace(counting=counting), align)
+    strides = (a.outer_stride, a.middle_stride, a.inner_stride)
+    align = math.gcd(16 // size, *strides)
     arguments = (
-        out,
-        partials,
-        grad,
+        *outputs,
+        pointer(a.grad, g.type),
         *shared,
-        by_id.order,
-        grad_rows,
-        *position_args,
-        position_steps,
-        *dropout_args,
+        pointer(a.order, INT64),
+        _GradientRows(a.tokens, a.middle, a.inner, *(each // align for each in strides)),
+        *Positions.of(g, a.io),
+        _PositionSteps(a.batch, a.batch_step, a.seq_step),
+        *dropout.arguments(g, a.io),
     )
-    loads = 1 if segments else LOADS_IN_FLIGHT
-    evenly_spaced = grad_rows.inner == grad_rows.tokens
-    constants = (config, segments, block, loads, evenly_spaced)
-    launch(sum_chunks, chunks.chunks * blocks, arguments, constants, warps)
+    segments = tuple(map(tl.constexpr, SegmentBlocks.whole(g)))
+    if not segments:  # no position is read, so one token needs no kernel of its own
+        g.counting = False
+    loads, evenly_spaced = 1 if segments else LOADS_IN_FLIGHT, a.inner == a.tokens
+    constants = (KernelConfig.of(g, align), segments, block, loads, evenly_spaced)
 
-    reduce_programs = (chunks.chunks - 1) * ceil_div(width, REDUCE_CHANNELS)
-    launch(
+    reduce_programs = (a.chunks - 1) * ceil_div(width, REDUCE_CHANNELS)
+    finish = Launch(
         finish_rows,
         reduce_programs + ceil_div(rows.total, CLEARED_ROWS) * blocks,
-        (out, partials, *shared, by_id.starts, grad_rows.tokens, reduce_programs),
+        (*outputs, *shared, pointer(a.starts, INT64), a.tokens, reduce_programs),
         (width, block, REDUCE_CHUNKS, REDUCE_CHANNELS, CLEARED_ROWS),
     )
-
-
-def _gradient_rows(grad: Tensor) -> tuple[_GradientRows, int]:
-    """Merges the gradient's dims where it can. Also returns the unit that its strides count in."""
-    sizes: list[int] = []  # innermost first
-    strides: list[int] = []
-    for size, stride in zip(grad.shape[-2::-1], grad.stride()[-2::-1], strict=True):
-        if sizes and stride == sizes[-1] * strides[-1]:
-            sizes[-1] *= size
-        elif size != 1:
-            sizes.append(size)
-            strides.append(stride)
-    align = math.gcd(16 // grad.itemsize, *strides)
-    inner, middle, *_ = *sizes, 1, 1
-    inner_stride, middle_stride, outer_stride, *_ = *(each // align for each in strides), 0, 0, 0
-    rows = _GradientRows(math.prod(sizes), middle, inner, outer_stride, middle_stride, inner_stride)
-    return rows, align
+    return [Launch(sum_chunks, a.chunks * blocks, arguments, constants, warps), finish]
 
 
 @kernels.jit

@@ -1,16 +1,11 @@
 """A tile's cosines and sines, from the spec, from a table or from learned frequencies."""
 
-import dataclasses
-import math
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
-from pe_kernels.core.spec import NONE
-from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.common.triton import kernels
-from pe_kernels.ops.common.triton.geometry import Positions, size, stride
+from pe_kernels.ops.common.triton.interface import INT32, Buffers, Geometry
 from pe_kernels.ops.common.triton.kernels import (
     GAIN,
     HALF,
@@ -18,10 +13,8 @@ from pe_kernels.ops.common.triton.kernels import (
     INCREMENT_LOW,
     NUM_FIELDS,
     RATE,
-    KernelConfig,
 )
-from pe_kernels.ops.rope import angles
-from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.ops.common.triton.launch import pointer
 
 TABLE = tl.constexpr("table")
 FREQUENCIES = tl.constexpr("frequencies")
@@ -34,69 +27,19 @@ class TableStrides(NamedTuple):
     entry: int = 0
 
 
-class AngleSource(NamedTuple):
-    """Where a launch's tokens are, and the tensors that their angles come from, if any."""
-
-    positions: Positions | None = None  # a lookup finds its own
-    heads: int = 1  # that have angles of their own
-    learned: Tensor | None = None  # the frequency tables
-    cos: Tensor | None = None
-    sin: Tensor | None = None
-    strides: tuple[TableStrides, TableStrides] = (TableStrides(), TableStrides())
-
-    @staticmethod
-    def of(args: RopeArgs, x: Tensor, learned: Tensor | None, by_head: bool) -> "AngleSource":
-        """``by_head`` is for a kernel in which something else may go by head."""
-        tokens = Tokens.of_rows(x, args)._replace(seq=kernel_seq_dim(args, x))
-        head = next((d for d in range(x.dim() - 1) if d not in (tokens.seq, tokens.batch)), None)
-        heads = 1 if args.frequencies is None else angles.frequency_heads(args.frequencies)
-        tables = [angles.spread_table(args, t) for t in (args.cos, args.sin) if t is not None]
-        if any(stride(t, head) for t in tables):
-            heads = size(x, head)
-        varies_by_batch = x.dim() > 2 and any(stride(t, tokens.batch) for t in tables)
-        place = Positions.of(tokens, args, varies_by_batch)
-        if head is not None and (by_head or heads > 1):  # the batch must not join the heads
-            place = place._replace(batch=tokens.batch if place.seq == tokens.seq else tokens.seq)
-        if not tables:
-            return AngleSource(place, heads, learned)
-        dims = (place.batch, place.seq, head)
-        cos, sin = (
-            TableStrides._make([*(stride(t, d) for d in dims), t.stride(-1)]) for t in tables
-        )
-        return AngleSource(place, heads, None, args.cos, args.sin, (cos, sin))
-
-    @property
-    def _align(self) -> int:
-        return math.gcd(8, *(each for table in self.strides for each in table[:3]))
-
-    def arguments(self) -> tuple[object, ...]:
-        """Those of a kernel, from ``learned`` to ``angle_heads``."""
-        align = self._align
-        strides = (
-            TableStrides(x.batch // align, x.seq // align, x.head // align, x.entry)
-            for x in self.strides
-        )
-        return self.learned, self.cos, self.sin, *strides, self.heads
-
-    def configure(self, config: KernelConfig, dim: int) -> KernelConfig:
-        config = dataclasses.replace(config, angles_by_head=self.heads > 1)
-        if self.cos is None:
-            return config
-        return dataclasses.replace(
-            config,
-            table_align=self._align,
-            table_is_dense=all(each.entry == 1 for each in self.strides),
-            table_per_channel=self.cos.shape[-1] == dim,
-        )
-
-
-def kernel_seq_dim(args: RopeArgs, x: Tensor) -> int:
-    """The kernels' sequence dim. A call that needs none gets one that tiles well."""
-    if args.needs_a_sequence():
-        return Tokens.of_rows(x, args).seq
-    if args.spec == NONE or args.cos is None:
-        return x.shape.index(max(x.shape[:-1]))
-    return max((dim for dim in range(x.dim() - 1) if args.cos.shape[dim] != 1), default=0)
+def arguments(g: Geometry, io: Buffers) -> tuple[object, ...]:
+    """Those of a kernel, from ``learned`` to ``angle_heads``."""
+    angles = g.angles
+    if io.cos is None:
+        learned = pointer(io.freqs, INT32) if angles.source else None
+        return learned, None, None, TableStrides(), TableStrides(), angles.heads
+    align = kernels.table_align(angles)
+    strides = (
+        TableStrides(x.batch // align, x.seq // align, x.head // align, x.entry)
+        for x in (angles.cos, angles.sin)
+    )
+    cos, sin = pointer(io.cos, angles.cos.type), pointer(io.sin, angles.sin.type)
+    return None, cos, sin, *strides, angles.heads
 
 
 @kernels.jit

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
-from pe_kernels.ops.common.triton import geometry, kernels, launch
-from pe_kernels.ops.common.triton.geometry import stride
+from pe_kernels.ops.common.triton import kernels
+from pe_kernels.ops.common.triton.blocks import TILE_BYTES, ceil_div, power_of_two
+from pe_kernels.ops.common.triton.interface import Geometry, HeadCopy, itemsize
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 
 
 class _Strides(NamedTuple):
@@ -23,20 +24,17 @@ class _Sizes(NamedTuple):
     group: int
 
 
-def launch_copy_heads(x: Tensor | None, out: Tensor, group: int) -> None:
-    """None stands for zeros. With a ``group``, the heads of ``out`` lie in groups of that size."""
-    if out.numel() == 0:
-        return
-    x = None if x is None else geometry.with_dense_channels(x)
-    strides = [[0 if t is None else stride(t, dim) for dim in range(3)] for t in (x, out)]
-    align = math.gcd(16 // out.itemsize, *strides[0], *strides[1])
-    _, middle, heads, width = out.shape
-    sizes = _Sizes(out.numel() // width, middle, heads, group or heads)
-    columns = launch.power_of_two(width)
-    rows = max(1, launch.TILE_BYTES // (columns * out.itemsize))
+def plan_copy_heads(x: HeadCopy, g: Geometry) -> Launch:
+    strides = (x.in_batch, x.in_seq, x.in_head), (x.out_batch, x.out_seq, x.out_head)
+    align = math.gcd(16 // itemsize(g.type), *strides[0], *strides[1])
     aligned = (_Strides(*(each // align for each in own)) for own in strides)
-    programs = launch.ceil_div(sizes.rows, rows)
-    launch.launch(copy_heads, programs, (x, out, *aligned, sizes), (rows, columns, width, align))
+    sizes = _Sizes(x.batch * x.length * x.heads, x.length, x.heads, x.group or x.heads)
+    columns = power_of_two(g.width)
+    rows = max(1, TILE_BYTES // (columns * itemsize(g.type)))
+    arguments = (pointer(x.in_, g.type), pointer(x.out, g.type), *aligned, sizes)
+    return Launch(
+        copy_heads, ceil_div(sizes.rows, rows), arguments, (rows, columns, g.width, align)
+    )
 
 
 @kernels.kernel

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
-from torch import Tensor
 
-from pe_kernels.core.spec import Spec
-from pe_kernels.ops.common.triton import geometry, kernels, launch
+from pe_kernels.ops.common.triton import kernels
+from pe_kernels.ops.common.triton.blocks import ceil_div
+from pe_kernels.ops.common.triton.interface import FLOAT32, INT32, Frequencies
 from pe_kernels.ops.common.triton.kernels import (
     GAIN,
     INCREMENT_HIGH,
@@ -15,6 +14,7 @@ from pe_kernels.ops.common.triton.kernels import (
     NUM_FIELDS,
     RATE,
 )
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 
 _BLOCK = 128
 
@@ -32,15 +32,12 @@ class _Layout(NamedTuple):
     pair_stride: int
 
 
-def launch_convert(frequencies: Tensor, spec: Spec) -> Tensor:
-    """A table for each head and axis. Only the rows that a rotation by them reads are filled."""
-    given = frequencies[(None,) * (3 - frequencies.dim())]
-    (axes, heads, pairs), num_freqs = given.shape, geometry.num_freqs(spec)
-    tables = given.new_empty(heads, axes, NUM_FIELDS.value, num_freqs, dtype=torch.int32)
-    arguments = (given, tables, _Layout(heads, pairs, *given.stride()), spec.blocks[0].gain)
-    programs = launch.ceil_div(heads * pairs, _BLOCK)
-    launch.launch(convert_frequencies, programs, arguments, (axes, num_freqs, _BLOCK))
-    return tables
+def plan_convert(a: Frequencies) -> list[Launch]:
+    """Of each table, only the rows that a rotation by learned frequencies reads are filled."""
+    layout = _Layout(a.heads, a.pairs, a.axis_stride, a.head_stride, a.pair_stride)
+    arguments = (pointer(a.in_, FLOAT32), pointer(a.out, INT32), layout, a.gain)
+    programs = ceil_div(a.heads * a.pairs, _BLOCK)
+    return [Launch(convert_frequencies, programs, arguments, (a.axes, a.num_freqs, _BLOCK))]
 
 
 @kernels.jit

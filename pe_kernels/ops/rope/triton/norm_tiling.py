@@ -1,237 +1,154 @@
-"""Chooses tiles for the kernel of ``norm.py``, forward or backward, and launches it."""
+"""Chooses tiles for the kernel of ``norm.py``, forward or backward."""
 
-import dataclasses
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
 from triton.language import constexpr
 
-from pe_kernels.core.spec import parse
-from pe_kernels.ops.common import layouts
-from pe_kernels.ops.common.triton import geometry, launch
-from pe_kernels.ops.common.triton.geometry import Positions, size, stride
-from pe_kernels.ops.common.triton.kernels import KernelConfig, SegmentBlocks, WorkItems
-from pe_kernels.ops.common.triton.launch import ceil_div, power_of_two
-from pe_kernels.ops.rope.schema import Input, RopeArgs
-from pe_kernels.ops.rope.triton.angles import AngleSource
+from pe_kernels.ops.common.triton.blocks import (
+    MAX_TILES_PER_PROGRAM,
+    TILE_BYTES,
+    ceil_div,
+    choose_tiles_per_program,
+    power_of_two,
+)
+from pe_kernels.ops.common.triton.interface import FLOAT32, Norm, NormTensor, itemsize
+from pe_kernels.ops.common.triton.kernels import KernelConfig, Positions, SegmentBlocks, WorkItems
+from pe_kernels.ops.common.triton.launch import WARPS, Launch, Slot, pointer
+from pe_kernels.ops.rope.triton import angles
+from pe_kernels.ops.rope.triton.copy_heads import plan_copy_heads
 from pe_kernels.ops.rope.triton.norm import ProgramSplit, TileShape, norm_rotate
-from pe_kernels.ops.rope.triton.sum_partials import FrequencyPartials, Partials, launch_sum_partials
+from pe_kernels.ops.rope.triton.sum_partials import plan_sum_partials
 
 _THREAD_ELEMENTS = 32  # of each tensor, in a tile that is larger than usual
 _MAX_WARPS = 16
 _MAX_TOKEN_ELEMENTS = 8192  # that a program holds to share their sines, where it has the choice
-# Bounds on the partial sums of a gradient of a weight, or of the frequencies.
-_MAX_PARTIAL_FLOATS, _MAX_CHUNKS, _MIN_ROWS_IN_SUM = 2**22, 2048, 8
-
-
-class NormTensors(NamedTuple):
-    """q or k, with all that belongs to it. In backward, either output may be None."""
-
-    input: Input
-    out: Tensor | None
-    grad: Tensor | None = None
-    weight_out: Tensor | None = None
-    bias_out: Tensor | None = None
-    group: int = 0  # as ``projection.group``
-
-
-class FrequencyGradient(NamedTuple):
-    out: Tensor
-    adds: bool  # q has been launched apart
 
 
 class NormDesc(NamedTuple):
     """q or k, as (batch, seq, head, channels). Without a rotation their lengths may differ."""
 
-    batch: int = 0
-    length: int = 0
-    heads: int = 0
-    group: int = 0
-    # All the rest are strides.
-    weight_stride: int = 0
-    bias_stride: int = 0
-    in_batch: int = 0
-    in_seq: int = 0
-    in_head: int = 0
-    out_batch: int = 0
-    out_seq: int = 0
-    out_head: int = 0
-    grad_batch: int = 0
-    grad_seq: int = 0
-    grad_head: int = 0
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return self[4:]
-
-    def divide_strides(self, align: int) -> "NormDesc":
-        return NormDesc(*self[:4], *(each // align for each in self.strides))
+    batch: int
+    length: int
+    heads: int
+    group: int
+    # All the rest are strides, in units of ``align``.
+    weight_stride: int
+    bias_stride: int
+    in_batch: int
+    in_seq: int
+    in_head: int
+    out_batch: int
+    out_seq: int
+    out_head: int
+    grad_batch: int
+    grad_seq: int
+    grad_head: int
 
 
 class _NormTiling(NamedTuple):
-    shape: TileShape
+    shape: TileShape | None
     work_items: WorkItems
     split: ProgramSplit
 
 
-def launch_norm(
-    args: RopeArgs,
-    tensors: list[NormTensors],
-    source: AngleSource,
-    given_out: bool,
-    of_frequencies: FrequencyGradient | None = None,
-) -> None:
-    """For one tensor, or for q and k."""
-    tensors = [_with_dense_channels(each) for each in tensors]
-    first, spec, across_heads = tensors[0].input.x, parse(args.spec), args.across_heads
-    width, position_desc = first.shape[-1], source.positions
-    assert position_desc is not None
-    axes, pairs = spec.num_axes or 1, spec.dim // 2
-    descs = [_describe(each, position_desc) for each in tensors]
-    align = math.gcd(16 // first.itemsize, *(each for x in descs for each in x.strides))
-    segments = [SegmentBlocks.whole(segment) for segment in spec.segments(width)]
+# The kernel always takes q and k.
+_WITHOUT_K = _NormTiling(None, WorkItems.of(0, 0, 1, 1, False), ProgramSplit(0, 1, 1, 1.0))
+
+
+def plan_norm(a: Norm) -> Iterator[Launch]:
+    g, io, (q, k) = a.g, a.io, a.tensors
+    yield from (plan_copy_heads(each, g) for each in a.copies if each.batch)
+    if not q.batch:
+        return
+    segments = SegmentBlocks.whole(g)
     padded_width = 2 * sum(segment.pairs for segment in segments)
-    row_bytes = first.itemsize * power_of_two(padded_width)
-    all_rows = sum(x.batch * x.length * x.heads for x in descs)
+    all_rows = q.batch * q.length * q.heads + k.batch * k.length * k.heads
+    tilings = [_tile(a, x, all_rows, padded_width) if x.batch else _WITHOUT_K for x in (q, k)]
+    strides = [_strides(x) for x in (q, k)]
+    align = math.gcd(16 // itemsize(g.type), *strides[0], *strides[1])
+    sizes: list[object] = []
+    for x, own, tiling in zip((q, k), strides, tilings, strict=True):
+        desc = NormDesc(x.batch, x.length, x.heads, x.group, *[each // align for each in own])
+        sizes += (desc, tiling.work_items, tiling.split)
 
-    pointers: list[Tensor | None] = []
-    size_args: list[object] = []
-    tilings, sums, frequency_sums = [], [], []
-    # The kernel always takes q and k. A missing k has null pointers and an empty descriptor.
-    for each, x in zip((*tensors, None)[:2], (*descs, NormDesc())[:2], strict=True):
-        if each is None:
-            pointers += [None] * 8
-            size_args += (x, WorkItems.of(0, 0, 1, 1, False), ProgramSplit(0, 1, 1, 1.0))
-            continue
-        _, _, _, weight, bias = own = each.input
-        has_parameters_by_head = own.goes_by_head(weight) or own.goes_by_head(bias)
-        rows_per_chunk = (
-            x.heads if across_heads or source.heads > 1 or has_parameters_by_head else 1
-        )
-        fits = power_of_two(x.heads) * padded_width <= _MAX_TOKEN_ELEMENTS
-        rows_are_heads = across_heads or (has_parameters_by_head and fits)
-        shape = TileShape(1, rows_are_heads, across_heads, args.center, x.group > 0)
-        chunks = 0
-        if not (each.weight_out is None and each.bias_out is None and of_frequencies is None):
-            floats = width if of_frequencies is None else max(width, axes * pairs)
-            chunks = _choose_num_chunks(x, rows_per_chunk, floats)
-        tiles = _tile(x, shape, rows_per_chunk, chunks, all_rows, width, row_bytes)
-        tilings.append(tiles)
-        size_args += (x.divide_strides(align), tiles.work_items, tiles.split)
-        chunks = tiles.split.programs // tiles.split.programs_per_chunk
-        reads_input = each.grad is None or args.norm or of_frequencies is not None
-        pointers += [own.x if reads_input else None, each.out, weight, bias, each.grad]
-        for out in (each.weight_out, each.bias_out):
-            pointers.append(None)
-            if out is not None:
-                partials = first.new_empty(chunks * rows_per_chunk, width, dtype=torch.float32)
-                sums.append(Partials(partials.view(-1, out.numel()), out))
-                pointers[-1] = partials
-        if of_frequencies is not None:
-            sizes = (chunks, source.heads, rows_per_chunk // source.heads, axes, pairs)
-            frequency_sums.append(first.new_empty(sizes, dtype=torch.float32))
-        pointers.append(None if of_frequencies is None else frequency_sums[-1])
-
-    shapes = [each.shape for each in tilings]
+    shapes = [each.shape for each in tilings if each.shape is not None]
     tile_elements = padded_width * max(each.rows for each in shapes)
     warps = power_of_two(ceil_div(tile_elements, 32 * _THREAD_ELEMENTS))
-    position_args = (
-        position_desc.positions,
-        position_desc.offsets,
-        geometry.freqs(spec, first.device),
-        args.offset,
-        position_desc.sizes,
+    arguments = (
+        *_pointers(q, g.type),
+        *_pointers(k, g.type),
+        *Positions.of(g, io),
+        *angles.arguments(g, io),
+        a.eps if a.has_norm else None,
+        a.weight_offset,
+        *sizes,
     )
-    norm_args = (args.eps if args.norm else None, args.weight_offset)
-    config = KernelConfig.of(spec, width, position_desc, align, maybe_in_place=given_out)
-    launch.launch(
+    boxed_segments = tuple(map(constexpr, segments))
+    yield Launch(
         norm_rotate,
         sum(each.split.programs for each in tilings),
-        (*pointers, *position_args, *source.arguments(), *norm_args, *size_args),
-        (*(*shapes, None)[:2], tuple(map(constexpr, segments)), source.configure(config, spec.dim)),
-        min(_MAX_WARPS, max(warps, 1 if shapes[0].rows_are_heads else launch.WARPS)),
+        arguments,
+        (*(each.shape for each in tilings), boxed_segments, KernelConfig.of(g, align)),
+        min(_MAX_WARPS, max(warps, 1 if shapes[0].rows_are_heads else WARPS)),
     )
-    if of_frequencies is not None:
-        launch_sum_partials(sums[:2], FrequencyPartials(frequency_sums, *of_frequencies))
-    elif sums:
-        launch_sum_partials(sums[:2], None)
-    if sums[2:]:
-        launch_sum_partials(sums[2:], None)
+    chunks = [each.split.programs // each.split.programs_per_chunk for each in tilings]
+    yield from plan_sum_partials(a, chunks)
 
 
-def _with_dense_channels(each: NormTensors) -> NormTensors:
-    x, weight, bias, grad = (
-        t if t is None else geometry.with_dense_channels(t)
-        for t in (each.input.x, each.input.weight, each.input.bias, each.grad)
+def _pointers(x: NormTensor, element_type: int) -> tuple[Slot | None, ...]:
+    weight, bias = x.weight, x.bias
+    return (
+        pointer(x.in_, element_type),
+        pointer(x.out, element_type),
+        pointer(weight.data, weight.type),
+        pointer(bias.data, bias.type),
+        pointer(x.grad, element_type),
+        pointer(weight.partials, FLOAT32),
+        pointer(bias.partials, FLOAT32),
+        pointer(x.freq_partials, FLOAT32),
     )
-    assert x is not None
-    return each._replace(input=each.input._replace(x=x, weight=weight, bias=bias), grad=grad)
 
 
-def _describe(each: NormTensors, position_desc: Positions) -> NormDesc:
-    x, seq_dim, batch_dim = each.input.x, position_desc.seq, position_desc.batch
-    head = next((dim for dim in range(x.dim() - 1) if dim not in (seq_dim, batch_dim)), None)
-    dims = (batch_dim, seq_dim, head)
-    strides = [
-        0
-        if t is None or not each.input.goes_by_head(t)
-        else t.stride(0)
-        if t.dim() == 2
-        else x.shape[-1]
-        for t in (each.input.weight, each.input.bias)
-    ]
-    # Work items are ordered by the output's strides, even if only the weight has an output.
-    out = layouts.strides_like(x) if each.out is None else each.out.stride()
-    strides += [stride(x, dim) for dim in dims]
-    strides += [0 if dim is None or x.shape[dim] == 1 else out[dim] for dim in dims]
-    strides += [stride(x if each.grad is None else each.grad, dim) for dim in dims]
-    batch, length, heads = (size(x, dim) for dim in dims)
-    return NormDesc(batch, length, heads, each.group, *strides)
+def _strides(x: NormTensor) -> tuple[int, ...]:
+    """In the order of ``NormDesc``."""
+    return (
+        *(x.weight.stride, x.bias.stride),
+        *(x.in_batch, x.in_seq, x.in_head),
+        *(x.out_batch, x.out_seq, x.out_head),
+        *(x.grad_batch, x.grad_seq, x.grad_head),
+    )
 
 
-def _choose_num_chunks(x: NormDesc, rows_per_chunk: int, width: int) -> int:
-    """Enough chunks to keep a device busy. Each writes partial sums, in rows of ``width``."""
-    useful_chunks = x.batch * x.length * x.heads // (rows_per_chunk * _MIN_ROWS_IN_SUM)
-    return max(1, min(useful_chunks, _MAX_CHUNKS, _MAX_PARTIAL_FLOATS // (rows_per_chunk * width)))
-
-
-def _tile(
-    x: NormDesc,
-    shape: TileShape,
-    rows_per_chunk: int,
-    chunks: int,
-    all_rows: int,
-    width: int,
-    row_bytes: int,
-) -> _NormTiling:
+def _tile(a: Norm, x: NormTensor, all_rows: int, padded_width: int) -> _NormTiling:
     heads = x.heads
-    programs_per_chunk = 1 if shape.rows_are_heads else rows_per_chunk
+    fits = power_of_two(heads) * padded_width <= _MAX_TOKEN_ELEMENTS
+    rows_are_heads = a.across_heads or (fits and bool(x.weight.by_head or x.bias.by_head))
+    programs_per_chunk = 1 if rows_are_heads else x.rows_per_chunk
     tiles_per_item, head_groups = 1, 1
-    if shape.rows_are_heads:
+    if rows_are_heads:
         rows, steps = power_of_two(heads), x.length
     else:
-        rows = 1 if x.length <= 1 else max(1, min(launch.TILE_BYTES // row_bytes, 128))
+        row_bytes = itemsize(a.g.type) * power_of_two(padded_width)
+        rows = 1 if x.length <= 1 else max(1, min(TILE_BYTES // row_bytes, 128))
         steps = ceil_div(x.length, rows)
         if programs_per_chunk == 1:
-            tiles_per_item = launch.choose_tiles_per_program(
-                all_rows // rows, launch.MAX_TILES_PER_PROGRAM
-            )
+            tiles_per_item = choose_tiles_per_program(all_rows // rows, MAX_TILES_PER_PROGRAM)
             while x.group % tiles_per_item:  # a program's heads must be evenly spaced
                 tiles_per_item -= 1
             head_groups = ceil_div(heads, tiles_per_item)
     work_items = WorkItems.of(x.batch, steps, head_groups, tiles_per_item, x.out_head < x.out_seq)
-    if chunks:
-        rounds = ceil_div(work_items.total, chunks)
-    elif shape.rows_are_heads:  # the weights take as long to load as a token does, so reuse them
-        rounds = launch.choose_tiles_per_program(work_items.total, launch.MAX_TILES_PER_PROGRAM)
+    if x.partial_rows:
+        rounds = ceil_div(work_items.total, x.partial_rows // x.rows_per_chunk)
+    elif rows_are_heads:  # the weights take as long to load as a token does, so reuse them
+        rounds = choose_tiles_per_program(work_items.total, MAX_TILES_PER_PROGRAM)
     else:
         rounds = 1
-    inv_count = 1 / (width * (heads if shape.across_heads else 1))
+    inv_count = 1 / (a.g.width * (heads if a.across_heads else 1))
     programs = ceil_div(work_items.total, rounds) * programs_per_chunk
     return _NormTiling(
-        dataclasses.replace(shape, rows=rows),
+        TileShape(rows, rows_are_heads, a.across_heads, a.center, has_groups=x.group > 0),
         work_items,
         ProgramSplit(programs, programs_per_chunk, rounds, inv_count),
     )

@@ -6,7 +6,9 @@ sines once, and loops over heads.
 
 import triton.language as tl
 
-from pe_kernels.ops.common.triton import dropout, kernels, launch, tiling
+from pe_kernels.ops.common.triton import dropout, kernels, tiling
+from pe_kernels.ops.common.triton.blocks import BLOCK_BYTES, TILE_BYTES, ceil_div, choose_block_size
+from pe_kernels.ops.common.triton.interface import Buffers, Geometry, itemsize
 from pe_kernels.ops.common.triton.kernels import (
     COPY,
     HALF,
@@ -15,36 +17,35 @@ from pe_kernels.ops.common.triton.kernels import (
     input_pointers,
     locate_work_item,
 )
-from pe_kernels.ops.common.triton.tiling import Rows
+from pe_kernels.ops.common.triton.launch import Launch, pointer
 from pe_kernels.ops.rope.triton import angles
-from pe_kernels.ops.rope.triton.angles import AngleSource
 
 
-def launch_rotate(rows: Rows, inverse: bool = False, source: AngleSource | None = None) -> None:
-    rows = rows.with_dense_channels()
-    x, segments, end = rows.inputs[0], [], 0
-    for segment in rows.spec.segments(x.shape[-1]):
-        pairs = launch.ceil_div(segment.width, 2)
-        block = launch.choose_block_size(pairs, launch.BLOCK_BYTES // x.itemsize)
-        first, end = end, end + launch.ceil_div(pairs, block)
-        segments.append(SegmentBlocks(*segment, block, first, end))
+def plan_rotate(g: Geometry, io: Buffers) -> Launch:
+    segments, end = [], 0
+    for segment in g.segments[: g.num_segments]:
+        pairs = ceil_div(segment.width, 2)
+        block = choose_block_size(pairs, BLOCK_BYTES // itemsize(g.type))
+        first, end = end, end + ceil_div(pairs, block)
+        segments.append(SegmentBlocks.of(segment, block, first, end))
     max_pairs = max(each.pairs for each in segments)
-    tile_tokens = max(1, launch.TILE_BYTES // (2 * x.itemsize * max_pairs))
-    source = source or AngleSource()
-    tiles = tiling.tile(rows, end, tile_tokens, source.positions, source.heads)
-    k = (rows.inputs[1], rows.outputs[1]) if len(rows.inputs) == 2 else (None, None)
-    sign = -1.0 if inverse else 1.0
+    tiles = tiling.tile(g, io, end, max(1, TILE_BYTES // (2 * itemsize(g.type) * max_pairs)))
+    x, k = (pointer(each, g.type) for each in io.in_)
+    out, k_out = (pointer(each, g.type) for each in io.out)
+    sign = -1.0 if g.inverse else 1.0
     arguments = (
         x,
-        rows.outputs[0],
-        *k,
+        out,
+        k,
+        k_out,
         *tiles.arguments,
         *tiles.k_arguments,
         sign,
-        *source.arguments(),
+        *angles.arguments(g, io),
     )
-    config = source.configure(tiles.config, rows.spec.dim)
-    launch.launch(rotate, tiles.programs, arguments, (config, tuple(map(tl.constexpr, segments))))
+    return Launch(
+        rotate, tiles.programs, arguments, (tiles.config, tuple(map(tl.constexpr, segments)))
+    )
 
 
 @kernels.jit

@@ -1,25 +1,16 @@
 """Adds up the partial sums of the weights' and the frequencies' gradients, in a fixed order."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from pe_kernels.ops.common.triton import kernels
-from pe_kernels.ops.common.triton.launch import ceil_div, launch
+from pe_kernels.ops.common.triton.blocks import ceil_div
+from pe_kernels.ops.common.triton.interface import FLOAT32, Norm
+from pe_kernels.ops.common.triton.launch import Launch, Slot, pointer
 
 _ENTRIES, _ROWS = 8, 256  # of a tile
-
-
-class Partials(NamedTuple):
-    sums: Tensor  # a row for each chunk of tokens
-    out: Tensor
-
-
-class FrequencyPartials(NamedTuple):
-    sums: list[Tensor]  # of q and of k, as (chunks, heads, group, axes, pairs)
-    out: Tensor
-    adds: bool  # to what ``out`` holds
 
 
 class _FrequencySums(NamedTuple):
@@ -39,26 +30,53 @@ class _Sums(NamedTuple):
     rows: int = 0
 
 
-def launch_sum_partials(weights: list[Partials], frequencies: FrequencyPartials | None) -> None:
-    """In one launch."""
-    padded = [*weights, None, None][:2]
-    sums = [_Sums() if each is None else _sums(each) for each in padded]
-    pointers = [x for each in padded for x in each or (None, None)]
-    programs, own = sum(each.programs for each in sums), _FrequencySums()
-    if frequencies is None:
-        pointers += [None] * 3
-    else:
-        _, heads, _, axes, pairs = frequencies.sums[0].shape
-        counts = [count for each in frequencies.sums for count in (each.shape[0], each.shape[2])]
-        own = _FrequencySums(axes, heads, pairs, int(frequencies.adds), *counts)
-        pointers += [*[*frequencies.sums, None][:2], frequencies.out]
-        programs += ceil_div(frequencies.out.numel(), _ENTRIES)
-    launch(sum_partials, programs, (*pointers, *sums, own), (_ENTRIES, _ROWS))
+class _Parameter(NamedTuple):
+    """A weight or a bias whose gradient is wanted."""
+
+    partials: Slot | None = None
+    out: Slot | None = None
+    sums: _Sums = _Sums()
 
 
-def _sums(partials: Partials) -> _Sums:
-    rows, entries = partials.sums.shape
-    return _Sums(ceil_div(entries, _ENTRIES), entries, rows)
+def plan_sum_partials(a: Norm, chunks: Sequence[int]) -> Iterator[Launch]:
+    """``chunks`` are those that q and k fill. A launch sums two parameters and the frequencies."""
+    parameters = []
+    for x, count in zip(a.tensors, chunks, strict=True):
+        for each in (x.weight, x.bias):
+            if each.grad is not None:
+                entries, rows = each.rows * a.g.width, count * x.rows_per_chunk // each.rows
+                sums = _Sums(ceil_div(entries, _ENTRIES), entries, rows)
+                partials, out = pointer(each.partials, FLOAT32), pointer(each.grad, each.type)
+                parameters.append(_Parameter(partials, out, sums))
+    if a.freq_grad is not None:
+        (q, k), angles = a.tensors, a.g.angles
+        frequency_sums = _FrequencySums(
+            axes=a.g.axes,
+            heads=angles.heads,
+            pairs=angles.pairs,
+            adds=int(a.adds_to_freq_grad),
+            q_chunks=chunks[0],
+            q_group=q.rows_per_chunk // angles.heads,
+            k_chunks=chunks[1],
+            k_group=k.rows_per_chunk // angles.heads,
+        )
+        pointers = [pointer(x, FLOAT32) for x in (q.freq_partials, k.freq_partials, a.freq_grad)]
+        yield _launch(parameters[:2], pointers, frequency_sums)
+        del parameters[:2]
+    for first in range(0, len(parameters), 2):
+        yield _launch(parameters[first : first + 2], [None] * 3, _FrequencySums())
+
+
+def _launch(
+    parameters: list[_Parameter], of_frequencies: Sequence[Slot | None], sums: _FrequencySums
+) -> Launch:
+    one, other, *_ = *parameters, _Parameter(), _Parameter()
+    programs = one.sums.programs + other.sums.programs
+    programs += ceil_div(sums.axes * sums.heads * sums.pairs, _ENTRIES)
+    pointers = (one.partials, one.out, other.partials, other.out, *of_frequencies)
+    return Launch(
+        sum_partials, programs, (*pointers, one.sums, other.sums, sums), (_ENTRIES, _ROWS)
+    )
 
 
 @kernels.jit
