@@ -8,15 +8,17 @@ NEWEST := $(VENV)-newest
 WHEEL := $(abspath $(VENV)-wheel)
 CONDA ?= micromamba
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
-NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/* examples/*/*))
+NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/* tests/support/*/* examples/*/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
 BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 RESULTS ?= benchmarks/results
+MOCK := $(OLDEST)/bin/python -m tests.support.mock_cuda
 
 # pip writes no bytecode below, so Python must, or each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
+.PHONY: test-mock test-mock-all bench-host
 .PHONY: test-newest bench-small bench-angles bench-projections sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
@@ -39,6 +41,15 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 	  -k "not (avx2 or baseline or (drawn_calls or they_refuse) and cuda or numbered_calls \
 	  or machine_code or flux2 or stored_patched_models)" $(ARGS)
 
+# All that lies between a CUDA tensor and a kernel, and through `check` every op on each backend.
+test-mock: $(VENV)/libraries $(OLDEST)/packages
+	PE_KERNELS_TEST_COMPILE_TRITON=1 $(MOCK) -m pe_kernels check
+	OMP_NUM_THREADS=1 $(MOCK) -m pytest -q $(PARALLEL) -m gpu \
+	  tests/backends/gpu tests/test_build.py $(ARGS)
+
+test-mock-all: $(VENV)/libraries $(OLDEST)/packages
+	OMP_NUM_THREADS=1 $(MOCK) -m pytest -q $(PARALLEL) -m gpu --slow tests $(ARGS)
+
 test-newest: $(VENV)/libraries
 	$(PYTHON) -m venv $(NEWEST)
 	sed -E 's/==[0-9.]+//' requirements/demo.txt requirements/test.txt > $(NEWEST)/unpinned.txt
@@ -48,7 +59,7 @@ test-newest: $(VENV)/libraries
 sweep: $(VENV)/libraries
 	$(BIN)/python -m benchmarks.hf_sweep $(ARGS)
 
-test-slow: $(VENV)/libraries
+test-slow: $(VENV)/libraries $(if $(ARGS),,test-mock-all)
 	$(BIN)/python -m pytest -q --only-slow $(ARGS)
 
 lint: $(VENV)/test-packages
@@ -64,15 +75,15 @@ stress: $(VENV)/libraries
 	PE_KERNELS_CASES=100000 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) \
 	  tests/backends/test_differential.py -k "drawn_calls and cpp and not (avx2 or baseline)"
 
-faults: $(VENV)/libraries
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.plant_faults $(ARGS)
+faults: $(VENV)/libraries $(OLDEST)/packages
+	OMP_NUM_THREADS=1 CUDA_PYTHON=$(abspath $(OLDEST))/bin/python $(BIN)/python -m tests.support.plant_faults $(ARGS)
 
 # With ARGS, such as --shape=embed:8,512,768,50257, results are printed and not saved.
 save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)
 MAIN := not (small or angles or projections)
 HAS_GPU = -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
-bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections)
+bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-host)
 	$(BIN)/python $(BENCH) -m "$(MAIN)" $(call save,cpu)
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "$(MAIN)" \
 	  --skip=naive,reference $(call save,cpu-huge-pages)
@@ -84,10 +95,14 @@ bench-small: $(VENV)/libraries
 bench-angles bench-projections: bench-%: $(VENV)/libraries
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m $* $(call save,cpu-$*)
 
+bench-host: $(VENV)/libraries $(OLDEST)/packages
+	$(MOCK) --idle -m benchmarks.host_time --save=$(RESULTS)/mock-host.json
+
 report: $(VENV)/libraries
 	$(BIN)/python -m benchmarks.report
 
-# conda-forge's compiler links against glibc 2.28, whatever this machine has.
+# conda-forge's compiler links against glibc 2.28, whatever this machine has. With its GPUs hidden,
+# the build takes every usual architecture.
 MACHINE = $(shell uname -m)
 SUBDIR = linux-$(MACHINE:x86_64=64)
 
@@ -95,7 +110,8 @@ wheel: $(WHEEL)/packages
 	rm -rf build/wheel dist
 	CXX=$(WHEEL)/conda/bin/$(MACHINE)-conda-linux-gnu-g++ \
 	  CUDA_HOME=$$(echo $(WHEEL)/lib/python*/site-packages/nvidia/cu13) \
-	  PE_KERNELS_BUILD_CUDA=1 TORCH_CUDA_ARCH_LIST= $(WHEEL)/bin/python -m build --outdir build/wheel
+	  PE_KERNELS_BUILD_CUDA=1 TORCH_CUDA_ARCH_LIST= CUDA_VISIBLE_DEVICES= \
+	  $(WHEEL)/bin/python -m build --outdir build/wheel
 	PATH=$(WHEEL)/bin:$$PATH auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat \
 	  --exclude libtorch_cpu.so --exclude libpe_cpu.so --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
@@ -104,21 +120,20 @@ wheel: $(WHEEL)/packages
 
 # Uses the torch of $(PYTHON), and no network. The most valuable stage comes first, and one that
 # fails or runs out of time does not stop the next. Each is a target too, such as gpu-training.
-STAGES := check training tests benchmarks slow-tests
-ARCHITECTURE = -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')"
-DEVICE := cuda
-ON_GPU := -m gpu
-STAGE = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_record --device=$(DEVICE) \
+STAGES := check tests training triton-tests benchmarks slow-tests
+GPU_FILES := tests
+STAGE = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_record \
   $(RESULTS)/gpu-record.json $(@:gpu-%=%) $(PYTHON) $(SIMULATE)
-GPU_TESTS = OMP_NUM_THREADS=1 PE_KERNELS_TEST_ALL=1 $(STAGE) -m pytest -q $(PARALLEL)
-GPU_BENCH = $(STAGE) $(BENCH) --device=$(DEVICE) --update=$(RESULTS)/gpu.json
+GPU_TESTS = OMP_NUM_THREADS=1 PE_KERNELS_TEST_ALL=1 $(STAGE) -m pytest -q $(PARALLEL) -m gpu \
+  $(GPU_FILES)
+GPU_BENCH = $(STAGE) $(BENCH) --device=cuda --update=$(RESULTS)/gpu.json
 
 gpu:
 	$(MAKE) --keep-going --jobs=1 $(STAGES:%=gpu-%)
 
 gpu-library:
 	@$(PYTHON) $(HAS_GPU) || { echo "make gpu needs a GPU, and $(PYTHON) has no torch that sees one"; exit 1; }
-	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) $(ARCHITECTURE)) $(PYTHON) setup.py -q build_ext --inplace
+	TORCH_CUDA_ARCH_LIST= $(PYTHON) setup.py -q build_ext --inplace
 
 gpu-check: gpu-library
 	$(STAGE) -m pe_kernels check
@@ -127,19 +142,22 @@ gpu-training: gpu-library
 	$(GPU_BENCH) -m training
 
 gpu-tests: gpu-library
-	$(GPU_TESTS) $(ON_GPU)
+	$(GPU_TESTS) -k "not triton"
+
+gpu-triton-tests: gpu-library
+	$(GPU_TESTS) -k triton
 
 gpu-benchmarks: gpu-library
 	$(GPU_BENCH) -m "not training"
 
 gpu-slow-tests: gpu-library
-	$(GPU_TESTS) $(ON_GPU) --only-slow
+	$(GPU_TESTS) --only-slow
 
-gpu-rehearsal: $(VENV)/libraries
+gpu-rehearsal: $(VENV)/libraries $(OLDEST)/packages
 	rm -rf build/rehearsal
-	$(MAKE) --keep-going --jobs=1 --old-file=gpu-library $(STAGES:%=gpu-%) \
-	  PYTHON=$(BIN)/python SIMULATE="-m tests.support.rehearse" DEVICE=cpu \
-	  ON_GPU="tests/backends/test_sizes.py -k 'cuda or triton'" RESULTS=build/rehearsal
+	PE_KERNELS_CASES=2 $(MAKE) --keep-going --jobs=1 --old-file=gpu-library $(STAGES:%=gpu-%) \
+	  PYTHON="$(MOCK)" SIMULATE="-m tests.support.rehearse" RESULTS=build/rehearsal \
+	  GPU_FILES="tests/backends/test_sizes.py tests/backends/test_differential.py::test_drawn_calls"
 
 clean:
 	rm -rf $(VENV) $(OLDEST) $(NEWEST) $(WHEEL) build dist *.egg-info pe_kernels/*.so

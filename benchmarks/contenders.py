@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,8 +22,14 @@ class Contender:
     name: str
     run: Callable[[], Sequence[Tensor]]
 
-    def context(self) -> contextlib.AbstractContextManager[None]:
-        return pe.use_backend(self.name if self.name in backends.NAMES else "auto")
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Naming a backend would keep backward off autograd's threads, which the rivals pay for."""
+        with (
+            pe.use_backend(self.name if self.name in backends.NAMES else "auto"),
+            torch.autograd.set_multithreading_enabled(True),
+        ):
+            yield
 
 
 def _rope(work: Rotate) -> pe.Rotary | pe.Axial:
@@ -37,7 +43,7 @@ def _our_rotation(work: Rotate, positions: Tensor | None) -> Function:
     return lambda q, k, out=None: rope(q, k, positions=positions, offset=offset, seq_dim=2, out=out)
 
 
-def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Function:
+def ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Function:
     offset = work.offset
     if isinstance(work, NormRotate):
         rope, across = _rope(work), work.across_heads
@@ -56,6 +62,15 @@ def _ours(work: Workload, ids: Tensor | None, positions: Tensor | None) -> Funct
             ids, w, sinusoid, positions=positions, offset=offset, scale=scale, dropout=dropout
         ),
     )
+
+
+def eager(work: Workload, ids: Tensor | None, positions: Tensor | None, like: Tensor) -> Function:
+    if isinstance(work, Embed):
+        return recipes.eager_embed(work, ids, positions, like)
+    rotate = recipes.eager_rotate(work, positions, like)
+    if isinstance(work, NormRotate):
+        return recipes.norm_then(work, recipes.written_out_norm, rotate)
+    return rotate
 
 
 def bound(function: Function, inputs: list[Tensor], grads: list[Tensor] | None) -> Function:
@@ -103,18 +118,10 @@ def gather(
 
     dropout = work.dropout if isinstance(work, Embed) else 0.0
 
-    def eager(like: Tensor, work: Workload = work) -> Function:
-        if isinstance(work, Embed):
-            return recipes.eager_embed(work, ids, positions, like)
-        rotate = recipes.eager_rotate(work, positions, like)
-        if isinstance(work, NormRotate):
-            return recipes.norm_then(work, recipes.written_out_norm, rotate)
-        return rotate
-
-    ours, default = _ours(work, ids, positions), pe.backend_for(inputs[0])
+    kernels, default = ours(work, ids, positions), pe.backend_for(inputs[0])
     usable = [name for name in OURS[device.type] if backends.missing(name) is None]
-    functions = dict.fromkeys([default, *usable, "reference"], ours)
-    functions["eager"] = eager(inputs[0])
+    functions = dict.fromkeys([default, *usable, "reference"], kernels)
+    functions["eager"] = eager(work, ids, positions, inputs[0])
     functions["torch.compile"] = torch.compile(functions["eager"], dynamic=False, fullgraph=True)
     if (
         isinstance(work, Embed)
@@ -133,10 +140,11 @@ def gather(
                 if name not in skip and (function := make(work, inputs[0], backward)):
                     functions[name] = function
 
-    outputs = list(ours(*inputs))
+    outputs = list(kernels(*inputs))
     grads = [torch.randn_like(y) for y in outputs] if backward else None
     exact = [x.float() for x in inputs]
-    plain = eager(exact[0], dataclasses.replace(work, dropout=0.0) if dropout else work)
+    without_dropout = dataclasses.replace(work, dropout=0.0) if dropout else work
+    plain = eager(without_dropout, ids, positions, exact[0])
     if dropout and grads:  # a result that is zero anyway does not show its mask
         grads[0].masked_fill_(plain(*exact)[0].abs() < 1e-5, 0)
     exact_grads = grads and [grad.float() for grad in grads]
@@ -160,24 +168,24 @@ def gather(
     if isinstance(work, NormRotate):
         contenders.append(Contender("rotation alone", bound(rotate, inputs[:2], grads)))
     if dropout:
-        undropping = _ours(dataclasses.replace(work, dropout=0.0), ids, positions)
+        undropping = ours(without_dropout, ids, positions)
         contenders.append(Contender("no dropout", bound(undropping, inputs, grads)))
     if not backward:
         contenders.append(Contender("clone", lambda: [y.clone() for y in outputs]))
     if not backward and type(work) is Rotate:
-        contenders += _without_allocating(ours, inputs, outputs)
+        contenders += _without_allocating(kernels, inputs, outputs)
     return contenders
 
 
 def _without_allocating(
-    ours: Function, inputs: list[Tensor], outputs: list[Tensor]
+    rotate: Function, inputs: list[Tensor], outputs: list[Tensor]
 ) -> list[Contender]:
     """Turning in place goes on from its own results, which stay of the same size."""
     (q, k), out = inputs, tuple(torch.zeros_like(y) for y in outputs)
     own = (q.clone(), k.clone())
     contenders = [
-        Contender("out=", lambda: ours(*inputs, out=out)),
-        Contender("in place", lambda: ours(*own, out=own)),
+        Contender("out=", lambda: rotate(*inputs, out=out)),
+        Contender("in place", lambda: rotate(*own, out=own)),
     ]
     for each in contenders:
         assert all(map(torch.equal, each.run(), outputs)), f"{each.name} is wrong"

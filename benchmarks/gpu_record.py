@@ -21,11 +21,15 @@ from benchmarks import results
 
 ROOT = Path(__file__).parent.parent
 SAVED = results.DIRECTORY / "gpu-record.json"
-STAGES = ("check", "training", "tests", "benchmarks", "slow-tests")
+STAGES = ("check", "tests", "training", "triton-tests", "benchmarks", "slow-tests")
 SECONDS = 510  # for a stage: with the build before it, that is inside ten minutes
 PARTS = {
     "CUDA kernels": ["csrc/*.h", "csrc/cuda/*", "csrc/build.py"],
-    "Triton kernels": ["pe_kernels/ops/*/triton.py", "pe_kernels/ops/*/triton/*.py"],
+    "Triton kernels": [
+        "pe_kernels/ops/triton_backend.py",
+        "pe_kernels/ops/*/triton.py",
+        "pe_kernels/ops/*/triton/*.py",
+    ],
     "Launch code": [
         "csrc/torch/*",
         "pe_kernels/backends.py",
@@ -86,32 +90,27 @@ def record(
     return status
 
 
-def verdict(run: Record | None, part: str, current: dict[str, str]) -> str:
+def _row(stage: str, run: Record | None, current: dict[str, dict[str, str]]) -> list[str]:
     if run is None:
-        return "not run"
-    if run["sources"].get(part) != current:
-        return "changed since it ran"
+        return [stage, "not run", ""]
     outcome = "cut off" if run.get("cut_off") else "passed" if run["passed"] else "failed"
-    return f"{outcome} on {run['machine']['hardware']}"
+    changed = [part for part, files in current.items() if run["sources"].get(part) != files]
+    return [stage, f"{outcome} on {run['machine']['hardware']}", ", ".join(changed) or "nothing"]
 
 
 def table(path: Path = SAVED, root: Path = ROOT) -> str:
-    stages = results.load(path)["stages"]
-    rows = [
-        [part, *(verdict(stages.get(stage), part, current) for stage in STAGES)]
-        for part, current in hashes(root).items()
-    ]
-    return results.table(["Code", *STAGES], rows, 1 + len(STAGES))
+    stages, current = results.load(path)["stages"], hashes(root)
+    rows = [_row(stage, stages.get(stage), current) for stage in STAGES]
+    return results.table(["Stage", "How it last ended", "Changed since"], rows, 3)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("file", type=Path)
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    return record(args.file, args.stage, args.command, results.machine(args.device))
+    return record(args.file, args.stage, args.command, results.machine(torch.device("cuda")))
 
 
 if __name__ == "__main__":

@@ -20,10 +20,13 @@ RUNS = {
     "cpu-angles": "CPU, own angles",
     "cpu-projections": "CPU, from projections",
     "gpu": "GPU",
+    "mock-host": "Host time on a mock",
 }
 OPS = ("embed", "dropout embed", "rotary", "norm_rotate")
 GROUPS = [(op, direction) for op in OPS for direction in ("forward", "backward")]
 PASSES = {"forward": "forward", "backward": "with backward"}
+
+IN_A_GRAPH = ["triton", "triton, compiled", "cuda", "cuda, compiled"]
 
 TABLES_HEAD = """# Benchmark tables
 
@@ -155,6 +158,16 @@ def new_lengths(runs: dict[str, Row]) -> str:
     return table(["Run", "Call", "New length", "Repeated", "Ratio"], lines, 2)
 
 
+def host_time(runs: dict[str, Row], suite: str, columns: list[str]) -> str:
+    lines = []
+    for run in runs.values():
+        for row in select(run, suite):
+            times = row["microseconds"]
+            medians = [number(times[each][1] if each in times else None) for each in columns]
+            lines.append([row["workload"], PASSES[row["pass"]], *medians])
+    return table(["Call", "Pass", *columns], lines, 2)
+
+
 def details(run: Row) -> str:
     rows = [row for row in run["rows"] if row["suite"] in ("main", "variants", "token", "length")]
     names = list(dict.fromkeys(name for row in rows for name in list(row["microseconds"])[1:]))
@@ -256,6 +269,12 @@ def tables_page(runs: dict[str, Row]) -> str:
         f"\n\n{accumulation(runs)}",
         "Small calls": "Wall time on one thread, beside the plain formula with a cached table."
         f"\n\n{small_calls(runs)}",
+        "Host time on a mock, in µs": "What one call costs the host, on [a mock of CUDA]"
+        "(backends.md#the-mock-of-cuda) where no kernel runs.\nThese are no GPU results. Liger's "
+        "`norm_rotate` is its RMSNorm twice and its rotation."
+        f"\n\n{host_time(runs, 'host', ['triton', 'cuda', 'eager', 'Liger'])}\n\n"
+        "Per call, where one function makes 32 calls and one backward pass serves them all:"
+        f"\n\n{host_time(runs, 'host graph', IN_A_GRAPH)}",
         "A length not seen before": "Wall time per call, on tensors so small that the kernel takes "
         f"almost none of it.\n\n{new_lengths(runs)}",
         "Peak memory, in MB": memory(runs),

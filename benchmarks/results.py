@@ -27,13 +27,13 @@ def summary(seconds: list[float]) -> list[float]:
 
 
 def machine(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-        name, threads = names[0] if names else platform.machine(), torch.get_num_threads()
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    name, threads = names[0] if names else platform.machine(), torch.get_num_threads()
+    if device.type != "cuda":
         hardware = f"{name}, {threads} threads, {libraries.instruction_set()}"
+    elif (hardware := torch.cuda.get_device_name(device)).startswith("Mock"):
+        hardware = f"{name}, with a mock of CUDA and no GPU"
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("triton",) * (device.type == "cuda") + peers.PACKAGES:
         for found in importlib.metadata.distributions(name=package):
