@@ -107,6 +107,10 @@ def extremes():
     yield pe.norm_rotate(
         q, None, pe.Rotary(128, layout="half"), weight, across_heads=True, seq_dim=1
     )
+    yield pe.norm_rotate(
+        q[:, :, :8], None, None, weight, norm="layer", across_heads=True, seq_dim=1
+    )
+    yield pe.norm_rotate(q.view(1, 8, 2, 2048), None, None, norm="layer", seq_dim=1)
     yield pe.embed(
         torch.zeros(65537, dtype=torch.int64), x.new_empty(3, 8, requires_grad=True), None
     )
@@ -127,6 +131,8 @@ def main(target, dtypes):
     for launch in launches:
         x, y, z = launch.grid
         assert 0 < x < 2**31 and y == z == 1 and launch.threads <= 1024, launch.grid
+        # One in which each thread computes a whole tile is several times this size.
+        assert len(launch.binary) < 2**19, (launch.name, len(launch.binary))
 
 
 if __name__ == "__main__":

@@ -100,17 +100,40 @@ def _sum_columns(x: tl.tensor) -> tl.tensor:
 
 
 @kernels.jit
+def _sum_into_every_column(x: tl.tensor) -> tl.tensor:
+    """The same sum, in the shape of ``x``."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    for level in tl.static_range(16):
+        if COLUMNS >> level > 1:
+            pairs = tl.reshape(x, (ROWS, COLUMNS >> level + 1, 2, 1 << level))
+            x = tl.reshape(tl.broadcast_to(tl.sum(pairs, 2, keep_dims=True), pairs.shape), x.shape)
+    return x
+
+
+@kernels.jit
+def _terms(a: tl.tuple, b: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    u, v = a[INDEX]
+    return u + v if b is None else tl.fma(u, b[INDEX][0], v * b[INDEX][1])
+
+
+@kernels.jit
 def _mean(a: tl.tuple, b: tl.tuple, inv_count: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """The mean of ``a * b``, or of ``a``, over channels. Each has a (u, v) for every segment."""
+    """The mean of ``a * b``, or of ``a``, over channels. Each has a (u, v) for every segment.
+
+    Under LayerNorm, the compiler gives the layout of a mean to the rows. In that of a column, a
+    thread holds whole rows, which for wide ones takes minutes to compile. So where it can, the mean
+    is a scalar or has the rows' own shape.
+    """
     ROWS: tl.constexpr = SHAPE.rows
     total = tl.zeros((ROWS, 1), tl.float32)
     for i in tl.static_range(len(a)):
-        if b is None:
-            total += _sum_columns(a[i][0] + a[i][1])
+        if SHAPE.center and len(a) == 1 and not SHAPE.across_heads:
+            total += _sum_into_every_column(_terms(a, b, i))
         else:
-            total += _sum_columns(tl.fma(a[i][0], b[i][0], a[i][1] * b[i][1]))
+            total += _sum_columns(_terms(a, b, i))
     if SHAPE.across_heads:
-        total = _sum_columns(tl.reshape(total, (1, ROWS)))
+        total = tl.full((1, 1), tl.sum(_sum_columns(tl.reshape(total, (1, ROWS)))), tl.float32)
     return total * inv_count
 
 
