@@ -26,16 +26,29 @@ const Backend& backend_for(int32_t gpu_index, GpuKernels kernels) {
       "pe_kernels.library_paths(), from one install that was built with nvcc");
 }
 
+// Null unless that library is loaded and has it.
+void* find_function(const char* file, const char* name) {
+  void* const library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
+  return library ? dlsym(library, name) : nullptr;
+}
+
 // Torch's library for ROCm has the same functions as that for CUDA.
 void* find_gpu_function(const char* name) {
   for (const char* file : {"libtorch_cuda.so", "libtorch_hip.so"}) {
-    void* const library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
-    if (void* const found = library ? dlsym(library, name) : nullptr) return found;
+    if (void* const found = find_function(file, name)) return found;
   }
   throw std::runtime_error(std::string("pe_kernels could not find torch's ") + name);
 }
 
 #define PE_GPU_FUNCTION(name) reinterpret_cast<decltype(&name)>(find_gpu_function(#name))
+
+// Lets this thread allocate and wait while another one captures a graph.
+void relax_capture_mode() {
+  void* exchange = find_function("libcuda.so.1", "cuThreadExchangeStreamCaptureMode");
+  if (!exchange) exchange = find_function("libtorch_hip.so", "hipThreadExchangeStreamCaptureMode");
+  int relaxed = 2;
+  if (exchange) reinterpret_cast<int (*)(int*)>(exchange)(&relaxed);
+}
 
 }  // namespace
 
@@ -52,20 +65,22 @@ Device::Device(int32_t gpu_index, GpuKernels kernels)
 Tensor Device::upload(const std::vector<uint32_t>& values, const Tensor& beside) const {
   static const auto enter_stream = PE_GPU_FUNCTION(aoti_torch_create_cuda_stream_guard);
   static const auto leave_stream = PE_GPU_FUNCTION(aoti_torch_delete_cuda_stream_guard);
-  // On another thread: mode="reduce-overhead" sends this one's allocations to a pool that it
-  // reuses.
   Tensor copy;
+  std::string failure;
+  // On another thread, since mode="reduce-overhead" reuses whatever this one allocates.
   std::thread([&] {
     CUDAStreamGuardOpaque* guard = nullptr;
-    if (enter_stream(stream, index, &guard)) return;
     try {
+      relax_capture_mode();
+      check_status(enter_stream(stream, index, &guard), "select the CUDA stream");
       copy = beside.new_empty({static_cast<int64_t>(values.size())}, kInt32);
-    } catch (const DeviceFailure&) {  // the calling thread throws it
+      copy.upload(values.data());
+    } catch (const std::exception& error) {
+      failure = error.what();
     }
-    leave_stream(guard);
+    if (guard) leave_stream(guard);
   }).join();
-  if (!copy) beside.out_of_memory("allocate an encoding's frequencies");
-  copy.upload(values.data());
+  if (!failure.empty()) throw DeviceFailure(failure, index);
   return copy;
 }
 

@@ -22,8 +22,8 @@ class Device {
   // The default stream cannot be captured.
   bool is_capturing() const { return stream && backend.gpu->is_capturing(stream); }
 
-  // A copy of `values` on the GPU of `beside`, which is this one. It belongs to the stream, so it
-  // may be freed at any time if no other stream reads it.
+  // A copy of `values` on the GPU of `beside`, which is this one. It is whole on return. It belongs
+  // to the stream, so it may be freed at any time if no other stream reads it.
   Tensor upload(const std::vector<uint32_t>& values, const Tensor& beside) const;
 
   const Backend& backend;

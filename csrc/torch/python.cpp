@@ -10,6 +10,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 namespace pe {
 namespace {
@@ -64,7 +65,12 @@ struct Error {
     api().fetch_error(&type, &value, &traceback);
     api().normalize_error(&type, &value, &traceback);
   }
+  void drop() const {
+    for (Object* each : {type, value, traceback}) api().decref(each);
+  }
+
   Object *type, *value, *traceback;
+  std::thread::id thread = std::this_thread::get_id();
 };
 
 std::string text_of(Object* object) {
@@ -76,8 +82,13 @@ std::string text_of(Object* object) {
   return copy;
 }
 
+// Python calls it on the main thread, which another thread's exception must not end.
 int raise_again(void* pending) {
   const std::unique_ptr<Error> error(static_cast<Error*>(pending));
+  if (error->thread != std::this_thread::get_id()) {
+    error->drop();
+    return 0;
+  }
   api().restore_error(error->type, error->value, error->traceback);
   return -1;
 }
@@ -91,7 +102,7 @@ int raise_again(void* pending) {
     // we throw, so have Python raise this one as soon as it runs again.
     api().add_pending_call(raise_again, new Error(error));
   } else {
-    for (Object* each : {error.type, error.value, error.traceback}) api().decref(each);
+    error.drop();
   }
   throw std::runtime_error("a pe_kernels Triton call failed: " + message);
 }

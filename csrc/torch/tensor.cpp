@@ -208,8 +208,7 @@ void Tensor::upload(const void* values) const {
   const Tensor staged = on_cpu.new_empty(dim, sizes, kRowMajor, dtype);
   std::copy_n(static_cast<const char*>(values), numel() * itemsize(),
               static_cast<char*>(staged.mutable_data()));
-  // CUDA has read pageable memory by the time it returns.
-  check_work(aoti_torch_copy_(handle(), staged.handle(), true), "copy a tensor");
+  check_work(aoti_torch_copy_(handle(), staged.handle(), false), "copy a tensor to the GPU");
 }
 
 Tensor Tensor::copy(const Dims& order, int32_t dtype) const {

@@ -88,7 +88,7 @@ class Tensor {
   Dims strides_of_empty_like() const;
   Tensor view(int64_t dim, const Dims& sizes, const Dims& strides, int64_t offset = 0) const;
   void zero() const;
-  // Fills it from the host, on the current stream and without waiting for that. It must be dense.
+  // Fills it from the host, on the current stream, and waits for that. It must be dense.
   void upload(const void* values) const;
 
   // Each of these replaces it with a copy, if the kernels cannot read it as it is.

@@ -30,6 +30,7 @@ def on_device(build: Build, device: torch.device, *args: Hashable) -> tuple[Tens
                 "an encoding must be called once before a CUDA graph captures it, and in the same "
                 "way: rotating in place, move and cos_sin may each need constants of their own"
             )
+        # It is never freed, so any stream's copy will do.
         return _captured.get(key) or _captured.setdefault(key, next(iter(copies.values())))
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     if stream not in copies:
@@ -61,7 +62,7 @@ def _upload(tensors: tuple[Tensor, ...], stream: torch.cuda.Stream) -> tuple[Ten
     def elsewhere() -> None:
         try:
             torch.cuda.set_stream(stream)
-            result.set_result(tuple(x.to(stream.device, non_blocking=True) for x in tensors))
+            result.set_result(tuple(x.to(stream.device) for x in tensors))
         except BaseException as error:
             result.set_exception(error)
 

@@ -1,5 +1,9 @@
 """Device-side asserts, exhaustion and interrupts: each arrives as what it is."""
 
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -107,3 +111,15 @@ def test_an_exception_in_tritons_launch_reaches_the_caller(device, monkeypatch, 
             call(x)
     assert raised.value is error or "OSError'>: no space left" in str(raised.value)
     assert torch.equal(call(x), expected)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_the_exit_of_another_thread_does_not_end_the_main_one(device, monkeypatch):
+    def work():
+        with pe.use_backend("triton"):
+            ROTARY.build()(torch.ones(2, 64, device=device))
+
+    monkeypatch.setattr("pe_kernels.ops.triton_backend.encode", lambda *_: sys.exit(7))
+    with ThreadPoolExecutor(1) as pool:
+        assert "SystemExit" in str(pool.submit(work).exception())
+    time.sleep(0.01)  # by which time the main thread has run whatever was pending

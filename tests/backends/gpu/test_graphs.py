@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,7 @@ from tests.support import backends
 from tests.support.oracle import assert_same_bits
 
 pytestmark = pytest.mark.gpu
+NEW_BASES = itertools.count(7777.0)  # an encoding that a graph has captured is never evicted
 
 
 @pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
@@ -62,8 +64,7 @@ def test_a_graph_turns_in_place_at_a_tensor_offset(device, normed):
 
 @pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
 def test_capturing_before_any_call_is_refused(device):
-    x, rope = torch.ones(2, 64, device=device), pe.Rotary(64, layout="half", base=12345.0)
-    evict_every_encoding(device)
+    x, rope = torch.ones(2, 64, device=device), pe.Rotary(64, layout="half", base=next(NEW_BASES))
     with (
         pytest.raises(RuntimeError, match="called once before"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
@@ -75,8 +76,7 @@ def test_capturing_before_any_call_is_refused(device):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_from_the_first_call(device, mode):
     torch.compiler.reset()
-    evict_every_encoding(device)
-    model = Model(base=777.0).to(device)
+    model = Model(base=next(NEW_BASES)).to(device)
     compiled, weight = torch.compile(model, mode=mode, fullgraph=True), model.embedding.weight
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
@@ -135,23 +135,51 @@ def test_dropout_replays_with_new_masks(device):
     assert not torch.equal(*seen)
 
 
-@pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
-@pytest.mark.parametrize("mode", ["global", "thread_local"])
-def test_evicting_an_encoding_leaves_the_capture_of_another_thread_whole(device, mode):
-    x, side, name = torch.zeros(2, 2, device=device), torch.cuda.Stream(), backends.current()
+def on_another_thread_during_a_capture(run, stream, mode):
+    def elsewhere(name):
+        with pe.use_backend(name), torch.cuda.stream(stream):
+            return run()
 
-    def elsewhere(run, *args):
-        with pe.use_backend(name), torch.cuda.stream(side):
-            return run(*args)
-
-    torch.cuda.synchronize()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(elsewhere, evict_every_encoding, device).result()  # so the caches are full
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode=mode):
-            y = x + 1
-            first = pool.submit(
-                elsewhere, pe.Sinusoidal(2, base=torch.rand(()).item() + 5), x
-            ).result()
+    x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph, capture_error_mode=mode):
+        y = x + 1
+        result = pool.submit(elsewhere, backends.current()).result()
     graph.replay()
     torch.cuda.synchronize()
-    assert y.eq(1).all() and first[0].tolist() == [0, 1]
+    assert y.tolist() == [1, 1]
+    return result
+
+
+@pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
+def test_evicting_an_encoding_leaves_the_capture_of_another_thread_whole(device):
+    x, new = torch.zeros(1, 2, device=device), pe.Sinusoidal(2, base=next(NEW_BASES))
+    evict_every_encoding(device)  # so the caches are full
+    y = on_another_thread_during_a_capture(lambda: new(x), torch.cuda.Stream(), "thread_local")
+    assert y.tolist() == [[0, 1]]
+
+
+def test_a_first_call_that_allocates_no_result_leaves_even_a_global_capture_whole(device):
+    x, rope = torch.ones(3, 64, device=device), pe.Rotary(64, layout="half", base=next(NEW_BASES))
+    expected = rope(rope(x))
+    rope(x, out=x)
+    evict_every_encoding(device)  # so that no other stream keeps memory
+    on_another_thread_during_a_capture(lambda: rope(x, out=x), torch.cuda.Stream(), "global")
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
+def test_a_graph_may_be_captured_while_the_stream_of_the_first_call_is_busy(device):
+    x, rope = torch.ones(3, 64, device=device), pe.Rotary(64, layout="half", base=next(NEW_BASES))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        expected = rope(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()  # torch.cuda.graph would wait for the device
+        y = rope(x)
+        graph.capture_end()
+        graph.replay()
+        found = y.cpu()
+    torch.cuda.synchronize()
+    assert torch.equal(found, expected.cpu())

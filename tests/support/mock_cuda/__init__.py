@@ -32,7 +32,10 @@ class Controls(ctypes.Structure):
     """As in machine.h."""
 
     _fields_ = (
-        *((x, ctypes.c_int64) for x in ("launches", "waits", "free_bytes", "fault", "is_idle")),
+        *(
+            (x, ctypes.c_int64)
+            for x in ("launches", "device_waits", "free_bytes", "fault", "is_idle")
+        ),
         ("has_context", ctypes.c_int64 * 2),
     )
 

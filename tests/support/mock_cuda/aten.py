@@ -98,9 +98,15 @@ class Kernel:
         if not is_captured:
             mock_cuda.finish(stream)
         if written and all(each.alias_info for each in self.schema.returns):
-            mock_cuda.enqueue(stream, compute) if is_captured else compute()
-            for name in written:
-                _follow_a_resize(given.get(name), aliases.get(name))
+            if not is_captured or any(
+                x.numel() == 0 for name in written for x in _tensors(given.get(name))
+            ):
+                compute()  # which resizes an empty `out`
+                for name in written:
+                    _follow_a_resize(given.get(name), aliases.get(name))
+            if is_captured:
+                aliases = tree_map(on_the_host, given)
+                mock_cuda.enqueue(stream, compute)
             outputs = tuple(given[name] for name in written[: len(self.schema.returns)])
             return outputs[0] if len(outputs) == 1 else outputs or None
         found = compute()  # in a capture too, for the shapes

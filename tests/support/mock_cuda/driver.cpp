@@ -2,6 +2,8 @@
 
 #include <cuda.h>
 
+#include <utility>
+
 #include "machine.h"
 
 using namespace mock;
@@ -50,6 +52,10 @@ CUresult cuCtxSetCurrent(CUcontext context) {
   return give(&current_device, device_of_handle(context));
 }
 CUresult cuCtxGetDevice(CUdevice* device) { return give(device, use_device()); }
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return give(mode, std::exchange(capture_mode, cudaStreamCaptureMode(*mode)));
+}
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new_stream()); }
 CUresult cuStreamSynchronize(CUstream stream) { return CUresult(wait_for(find(stream))); }

@@ -132,7 +132,6 @@ cudaError_t finish(Stream& stream) {
 }
 
 cudaError_t wait_for(Stream& stream) {
-  ++controls.waits;
   if (stream.capture.graph) {
     stream.capture.is_broken = true;
     return refuse(cudaErrorStreamCaptureUnsupported, "a wait for a stream that is captured");
@@ -142,7 +141,7 @@ cudaError_t wait_for(Stream& stream) {
 }
 
 cudaError_t wait_for_device() {
-  ++controls.waits;
+  ++controls.device_waits;
   const int device = use_device();
   if (const cudaError_t error = check_captures("a wait during a capture", true)) return error;
   const std::vector<Stream*> streams = (lock(), state().streams);

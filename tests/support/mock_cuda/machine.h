@@ -40,10 +40,10 @@ struct Stream {
 // Which __init__.py reads and sets.
 struct Controls {
   int64_t launches;
-  int64_t waits;       // of the host, for a stream or a device
-  int64_t free_bytes;  // of both devices together
-  int64_t fault;       // the error that has left the machine unusable, or 0
-  int64_t is_idle;     // launches are checked and counted, and do nothing
+  int64_t device_waits;  // of the host, for a whole device
+  int64_t free_bytes;    // of both devices together
+  int64_t fault;         // the error that has left the machine unusable, or 0
+  int64_t is_idle;       // launches are checked and counted, and do nothing
   int64_t has_context[kDevices];
 };
 extern Controls controls;

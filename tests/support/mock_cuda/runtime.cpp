@@ -170,7 +170,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete &event_of(event), cudaSuccess; }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return reach(event); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return ++controls.waits, reach(event); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return reach(event); }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   event_of(event) = {&find(stream), std::chrono::steady_clock::now()};
