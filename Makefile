@@ -10,7 +10,8 @@ CONDA ?= micromamba
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 NATIVE := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES) $(wildcard tests/support/* tests/support/*/* examples/*/*))
 PARALLEL := -n auto --maxprocesses 14 --dist loadgroup
-BENCH := -m pytest -q benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+BENCH := -m pytest -q benchmarks/test_speed.py --benchmark-columns=median,iqr,rounds \
+  --benchmark-sort=name
 RESULTS ?= benchmarks/results
 MOCK := $(OLDEST)/bin/python -m tests.support.mock_cuda
 

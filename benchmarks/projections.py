@@ -34,7 +34,7 @@ def _streams(work: Projections, inputs: Sequence[Tensor]) -> list[tuple[list[Ten
     for start in range(0, len(inputs), size):
         x, *rest = inputs[start : start + size]
         if not work.fused:
-            parts = [x, rest.pop(0)]
+            parts, rest = [x, rest[0]], rest[1:]
         elif work.megatron:
             groups = x.unflatten(-1, (work.k_heads, -1, work.width))
             parts = [y.flatten(2, 3) for y in groups.split([groups.shape[3] - 2, 1, 1], 3)]

@@ -61,7 +61,7 @@ def test_the_gpu_tests_are_collected_with_only_the_packages_that_are_named():
         import sys, pytest
 
         sys.modules.update(dict.fromkeys({optional!r}.split() + ["transformers"]))
-        sys.exit(pytest.main(["-q", "--collect-only", "tests"]))
+        sys.exit(pytest.main(["-q", "--collect-only", "tests", "benchmarks/test_speed.py"]))
     """
     assert "tests/backends/gpu/test_graphs.py" in processes.script(code).stdout
 
