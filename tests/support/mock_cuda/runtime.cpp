@@ -168,6 +168,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t event, unsigned) { ret
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return give(event, new Event);
 }
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete &event_of(event), cudaSuccess; }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return reach(event); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return reach(event); }
