@@ -1,5 +1,7 @@
 """What the tests in this folder share."""
 
+import itertools
+
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -10,6 +12,7 @@ from tests.support.oracle import Part, Recipe
 
 ROTARY = Recipe("rotary", 64, (Part(64, "half"),))
 LONG = 24 if backends.MOCK else 4096  # tokens
+NEW_BASES = itertools.count(7777.0)  # an encoding that a graph has captured is never evicted
 
 
 class Model(torch.nn.Module):

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 import pe_kernels as pe
 from tests.backends.gpu.common import (
     LONG,
+    NEW_BASES,
     ROTARY,
     Model,
     captured,
@@ -22,7 +22,6 @@ from tests.support import backends
 from tests.support.oracle import assert_same_bits
 
 pytestmark = pytest.mark.gpu
-NEW_BASES = itertools.count(7777.0)  # an encoding that a graph has captured is never evicted
 
 
 @pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
@@ -119,8 +118,8 @@ def test_norm_rotate_replays_with_its_gradients(device, across_heads):
 
 
 def test_dropout_replays_with_new_masks(device):
-    weight = torch.ones(LONG, 64, device=device, requires_grad=True)
-    ids = torch.randperm(LONG, device=device)
+    weight = torch.ones(LONG, NEW_BASES, 64, device=device, requires_grad=True)
+    ids = torch.randperm(LONG, NEW_BASES, device=device)
 
     def run():
         y = pe.embed(ids, weight, None, dropout=0.5)

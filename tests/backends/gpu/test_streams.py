@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from tests.backends.gpu.common import LONG, ROTARY, Model, evict_every_encoding, inputs, step
+from tests.backends.gpu.common import (
+    LONG,
+    NEW_BASES,
+    ROTARY,
+    Model,
+    evict_every_encoding,
+    inputs,
+    step,
+)
 from tests.support import backends, mock_cuda, processes
 from tests.support.oracle import assert_rounded
 
@@ -50,6 +58,7 @@ def test_a_second_device(device, has_side_stream):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     x = torch.randn(3, 64, device="cuda:1", requires_grad=True)
+    pe.embed(torch.arange(3, device=device), x.to(device), ROTARY.build())  # the same, on the first
     torch.cuda.synchronize(1)
     with torch.cuda.stream(torch.cuda.Stream(1) if has_side_stream else None), torch.cuda.device(0):
         y = pe.embed(torch.arange(3, device="cuda:1"), x, ROTARY.build())
@@ -96,7 +105,8 @@ def test_no_host_synchronisation(device):
 
 @pytest.mark.parametrize("device", ["cuda", "triton", "reference-gpu"], indirect=True)
 def test_an_encoding_may_be_evicted_while_a_stream_has_yet_to_read_it(device):
-    x, rope, side = torch.ones(3, 64, device=device), ROTARY.build(), torch.cuda.Stream()
+    x, side = torch.ones(3, 64, device=device), torch.cuda.Stream()
+    rope = pe.Rotary(64, layout="half", base=next(NEW_BASES))
     expected = rope(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
