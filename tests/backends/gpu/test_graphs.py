@@ -118,8 +118,8 @@ def test_norm_rotate_replays_with_its_gradients(device, across_heads):
 
 
 def test_dropout_replays_with_new_masks(device):
-    weight = torch.ones(LONG, NEW_BASES, 64, device=device, requires_grad=True)
-    ids = torch.randperm(LONG, NEW_BASES, device=device)
+    weight = torch.ones(LONG, 64, device=device, requires_grad=True)
+    ids = torch.randperm(LONG, device=device)
 
     def run():
         y = pe.embed(ids, weight, None, dropout=0.5)
