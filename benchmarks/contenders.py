@@ -12,7 +12,7 @@ import pe_kernels as pe
 from benchmarks import peers, recipes, workloads
 from benchmarks.recipes import Function
 from benchmarks.workloads import Embed, NormRotate, Rotate, Workload
-from pe_kernels import backends
+from pe_kernels.core import backends
 
 OURS = {"cpu": ("cpp",), "cuda": ("cuda", "triton")}
 

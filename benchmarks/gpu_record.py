@@ -32,8 +32,6 @@ PARTS = {
     ],
     "Launch code": [
         "csrc/torch/*",
-        "pe_kernels/backends.py",
-        "pe_kernels/libraries.py",
         "pe_kernels/ops/*/*.py",
         "pe_kernels/core/*.py",
     ],

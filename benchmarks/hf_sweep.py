@@ -28,10 +28,10 @@ import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks import tiny_diffusers, tiny_transformers
 from benchmarks.watch import Ops
 from pe_kernels import hf
 from pe_kernels.hf import report
+from tests.support import tiny_diffusers, tiny_transformers
 
 PAGE = Path(__file__).parents[1] / "docs" / "huggingface-models.md"
 SECONDS, BYTES = 120, 12 << 30

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import peers
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 
 FORMAT = 1
 DIRECTORY = Path(__file__).with_name("results")

@@ -16,6 +16,7 @@ from benchmarks import (
     measure,
     new_lengths,
     projections,
+    rare_calls,
     results,
     small_calls,
     step,
@@ -215,11 +216,16 @@ def test_from_projections(
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.small
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
-@pytest.mark.parametrize("name", small_calls.WORK)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(name, None) for name in small_calls.WORK]
+    + [(name, size) for name in rare_calls.WORK for size in rare_calls.SIZES],
+)
 def test_small_calls(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, size: str | None
 ) -> None:
-    row: dict[str, Any] = {"suite": "small", "workload": name, "dtype": "float32"}
+    workload = name if size is None else f"{name}, {size}"
+    row: dict[str, Any] = {"suite": "small", "workload": workload, "dtype": "float32"}
     row["pass"] = "backward" if "backward" in name else "forward"
     threads, seconds = (
         torch.get_num_threads(),
@@ -227,8 +233,12 @@ def test_small_calls(
     )
     torch.set_num_threads(1)
     try:
-        everyone = small_calls.contenders(name, device)
-        row["microseconds"] = take_turns(benchmark, everyone, seconds, rounds=10 * measure.ROUNDS)
+        if size is None:
+            everyone = small_calls.contenders(name, device)
+        else:
+            everyone = rare_calls.contenders(name, size, device)
+        rounds = measure.ROUNDS * (1 if size == rare_calls.LARGE else 10)
+        row["microseconds"] = take_turns(benchmark, everyone, seconds, rounds=rounds)
     finally:
         torch.set_num_threads(threads)
     benchmark.extra_info.update(row)

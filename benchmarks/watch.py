@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.ops.rope.op import ROPE
 
 
 class Ops(TorchDispatchMode):
@@ -17,7 +17,7 @@ class Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.replace("rope_out", "rope")
-        has_norm = name == "rope" and args[RopeArgs._fields.index("norm")]
+        has_norm = name == "rope" and args[ROPE.signature.names.index("norm")]
         self.names.append("normed rope" if has_norm else name)
         self.views += func.is_view or name == "_unsafe_view"
         return func(*args, **(kwargs or {}))

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pe_kernels import Axial, Learned, Rotary, Sinusoidal
 from pe_kernels.core import checks
 from pe_kernels.core.spec import parse
-from pe_kernels.encodings import Axial, Learned, Rotary, Sinusoidal
 
 try:
     from matplotlib import pyplot

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks, modules, private, symbols
+from pe_kernels.core import checks, private, symbols, tracers
 from pe_kernels.core.spec import MAX_AXES
 
 __all__ = ["from_mask", "grid", "packed"]
 
 
-@modules.fx_leaf
+@tracers.fx_leaf
 def from_mask(mask: Tensor) -> Tensor:
     """Count 0, 1, 2 ... over the true entries of the last dim, and give the others 0.
 
@@ -31,7 +31,7 @@ def from_mask(mask: Tensor) -> Tensor:
     return (real.cumsum(-1) - 1) * real
 
 
-@modules.fx_leaf
+@tracers.fx_leaf
 def packed(cu_seqlens: Tensor, total: int) -> Tensor:
     """Positions of sequences laid end to end, restarting at 0 for each.
 
@@ -67,7 +67,7 @@ def packed(cu_seqlens: Tensor, total: int) -> Tensor:
     return tokens - edges[(torch.searchsorted(edges, tokens, right=True) - 1).clamp(min=0)]
 
 
-@modules.fx_leaf
+@tracers.fx_leaf
 def grid(*sizes: int, device: torch.device | str | int | None = None) -> Tensor:
     """The coordinates of every cell of a grid, in row-major order.
 

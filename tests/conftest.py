@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 from tests.support import backends
 
 # Or Inductor would compile and load a probe of each instruction set, in each process.

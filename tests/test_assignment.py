@@ -88,7 +88,7 @@ def test_every_argument_of_every_module(kind, name, subclass):
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend="eager")
     before = behaviour(module)
-    is_encoding = isinstance(module, pe.encodings.Encoding)
+    is_encoding = isinstance(module, pe.nn.encoding.Encoding)
     applies = (name in APPLIES and not is_encoding) or kind is pe.ALiBi
     if not (applies or (kind is pe.LearnedRotary and name in ("frequencies", "freeze"))):
         for each in (value, nn.Parameter(torch.ones(())), nn.Identity()):
@@ -189,32 +189,55 @@ def test_a_bad_value_changes_nothing(kind, name, value):
 
 
 class OwnDropout(pe.Embedding):
-    def __init__(self, dropout, device=None):
-        super().__init__(6, 8, None)
-        self.dropout, self.device = dropout, device
-
     def forward(self, ids):
         rows = super().forward(ids)
         return self.dropout(rows) if callable(self.dropout) else rows * self.dropout
 
 
-def test_a_subclass_keeps_a_dropout_of_its_own():
-    for dropout, factor in ((0.5, 0.5), (0.0, 0), (nn.Identity(), 1)):
-        own = pickle.loads(pickle.dumps(OwnDropout(dropout)))
-        assert_close(own(IDS), own.weight[IDS] * factor)
-        own.dropout = 0.25
-        assert_close(own(IDS), own.weight[IDS] / 4)
+@pytest.mark.parametrize("inside", [False, True], ids=["assigned", "in its constructor"])
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (OwnDropout, "dropout", 0.5),
+        (pe.Embedding, "dropout", nn.Dropout()),
+        (pe.Embedding, "device", None),
+        (pe.Embedding, "dtype", torch.float16),
+        (pe.Embedding, "embedding_dim", 4),
+        (pe.Encoded, "padding_idx", 2),
+        (pe.Rotary, "base", "own"),
+    ],
+)
+def test_a_subclass_cannot_reuse_our_names(kind, name, value, inside):
+    class Own(kind):
+        def __init__(self):
+            if kind is pe.Rotary:
+                super().__init__(8, layout="half")
+            else:
+                super().__init__(*((nn.Embedding(6, 8),) if kind is pe.Encoded else (6, 8)), None)
+            if inside:
+                setattr(self, name, value)
+
+    with pytest.raises((AttributeError, TypeError), match=f"^{name} .* give it another name"):
+        setattr(Own(), name, value)
 
 
-def test_unless_nothing_of_its_own_would_read_it():
-    class Unclear(pe.Embedding):
-        def __init__(self, passed):
-            super().__init__(6, 8, None, dropout=passed)
-            self.dropout = 1.0
+def test_a_constructor_assigns_a_setting_as_anyone_does():
+    class Dropping(pe.Embedding):
+        def __init__(self):
+            super().__init__(6, 8, None, padding_idx=1)
+            self.dropout, self.device, self.embedding_dim = 1.0, "cpu", 8
 
-    with pytest.raises(AttributeError, match=r"pass dropout to super\(\).__init__"):
-        Unclear(0.0)
-    assert not Unclear(1.0)(IDS).any()
+    assert not Dropping()(IDS).any()
+    own = OwnDropout(6, 8, None, dropout=0.5).eval()
+    own.dropout = 0.25
+    assert_close(own(IDS), own.weight[IDS] / 4)
+
+
+def test_a_stored_subclass_keeps_a_dropout_of_its_own():
+    number = as_an_earlier_release_stored(OwnDropout(6, 8, None), dropout=0.5)
+    module = as_an_earlier_release_stored(OwnDropout(6, 8, None), _modules={"dropout": nn.Tanh()})
+    assert_close(number(IDS), number.weight[IDS] / 2)
+    assert_close(module(IDS), module.weight[IDS].tanh())
 
 
 def as_an_earlier_release_stored(module, **attributes):

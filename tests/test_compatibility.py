@@ -1,5 +1,6 @@
 """What programs and saved files rely on. A line here may be added to, and never changed."""
 
+import dataclasses
 import importlib
 import inspect
 import pickle
@@ -10,6 +11,8 @@ import torch
 
 import pe_kernels as pe
 from benchmarks import gpu_record, results
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.common import arguments
 from tests.support import stored
 
 VERSIONS = sorted(each.name for each in stored.FOLDER.iterdir())
@@ -105,7 +108,7 @@ Q_AND_K += "Tensor? q_bias, Tensor? k_bias, Tensor? frequencies, Tensor? cos, Te
 NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads, bool norm, "
 NORM += "bool center, int key_heads, bool grouped"
 # The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
-for name, arguments, more, returns in [
+for name, listed, more, returns in [
     (
         "embed",
         f"Tensor ids, Tensor weight, Tensor? table, {ROWS}, int? padding_idx, bool encode_padding",
@@ -128,8 +131,8 @@ for name, arguments, more, returns in [
         "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     ),
 ]:
-    SCHEMAS += [f"{prefix}{name}({arguments}) -> {returns}" for prefix in ("_", "_triton_")]
-    SCHEMAS.append(f"{name}({arguments}{more}, str? backend) -> {returns.replace('?', '')}")
+    SCHEMAS += [f"{prefix}{name}({listed}) -> {returns}" for prefix in ("_", "_triton_")]
+    SCHEMAS.append(f"{name}({listed}{more}, str? backend) -> {returns.replace('?', '')}")
 
 
 def test_public_names():
@@ -294,3 +297,48 @@ def test_stored_patched_models_still_load(version):
             torch.testing.assert_close(each(**inputs)[0], expected, rtol=0, atol=1e-5)
             # A module that makes an image's or a video's table is no longer changed.
             assert pe.hf.unpatch(each) == [x for x in names if x not in ("pos_embed", "rope")]
+
+
+def test_an_op_can_gain_an_argument():
+    @dataclasses.dataclass
+    class Later(AddArgs):
+        mask: torch.Tensor | None = dataclasses.field(default=None, metadata=arguments.ADDED)
+        twice: bool = dataclasses.field(default=False, metadata=arguments.ADDED)
+
+    for in_cpp, stored_op in ((False, "add"), (True, "_add")):
+        text = arguments.Signature(Later, in_cpp=in_cpp).text
+        schema = torch.parse_schema(f"pe_kernels::{stored_op}({text}) -> Tensor")
+        old = getattr(torch.ops.pe_kernels, stored_op).default._schema
+        assert schema.is_backward_compatible_with(old)
+        assert text.endswith(", Tensor? mask=None, bool twice=False")
+
+
+def test_a_new_pickle_names_no_file_of_ours():
+    table = pe.RotaryTable(torch.ones(2), torch.ones(2), layout="half")
+    everything = (stored.build(), stored.Layer(), stored.Attention(), table, pe.embed)
+    names = set(re.findall(rb"c(pe_kernels[\w.]*)\n", pickle.dumps(everything, protocol=2)))
+    assert names == {b"pe_kernels"}
+
+
+def test_the_functions_that_the_fx_graphs_of_0_3_0_name():
+    """Those that the stored graphs do not."""
+
+    def old(path):
+        module, _, name = f"pe_kernels.{path}".rpartition(".")
+        return pickle.loads(f"c{module}\n{name}\n.".encode())
+
+    x, at, sines = torch.randn(3, 8), torch.arange(3), SINUSOID._spec
+    learned = pe.LearnedRotary(torch.rand(4), layout="half")
+    rows = old("unfused.encode_rows")(x, at, 8, SINUSOID, None, 5, None, 2.0, None, 0.0)
+    added = old("ops.add.op.add")(x, sines, None, None, 5, None, 2.0, 0.5, False)
+    assert torch.equal(rows, added) and torch.equal(added, SINUSOID(x, offset=5, scale=2.0))
+    assert torch.equal(old("encodings.functional.table")(at, sines, x.dtype), SINUSOID.table(at))
+    angles = (learned.frequencies, None, None)
+    found = old("encodings.functional.cos_sin")(at, learned._spec, x.dtype, angles)
+    torch.testing.assert_close(found, learned.cos_sin(at))
+    assert old("encodings.functional.or_own")(None, 2) == 2
+    assert old("encodings.functional.copy_to_out")(x, torch.empty_like(x)).equal(x)
+    alibi, relative = pe.ALiBi(2), pe.RelativeBias(2, num_buckets=4, max_distance=3)
+    assert torch.equal(old("bias.alibi_mask")(alibi._anchor, 2, 2, 3, 1), alibi(2, 3, offset=1))
+    mask = old("bias.relative_mask")(relative.weight, (2, True, ()), 2, 3, 1)
+    assert torch.equal(mask, relative(2, 3, offset=1))

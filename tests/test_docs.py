@@ -1,11 +1,14 @@
 """Every `python` block in the docs runs, page by page, and every link leads somewhere."""
 
 import doctest
+import inspect
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
-from pe_kernels import backends
+import pe_kernels as pe
 from tests.support.builds import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -51,7 +54,18 @@ def test_the_readme_lists_every_page():
     ] == []
 
 
-def test_examples_in_the_backends_docstrings():
-    """Pytest leaves that package alone, since collecting it would import Triton."""
-    failed, tried = doctest.testmod(backends)
+def documented():
+    """The public names and their methods. Pytest looks for each in the module that it names."""
+    for name in pe.__all__:
+        value = getattr(pe, name)
+        members = inspect.getmembers(value, inspect.isroutine) if inspect.isclass(value) else []
+        ours = [x for _, x in members if (getattr(x, "__module__", "") or "").startswith("pe_")]
+        yield from (x for x in (value, *ours) if callable(x) and ">>>" in (x.__doc__ or ""))
+
+
+@pytest.mark.parametrize("owner", list(documented()), ids=lambda owner: owner.__qualname__)
+def test_examples_in_docstrings(owner):
+    names = vars(pe) | {"nn": torch.nn, "Path": Path}
+    example = doctest.DocTestParser().get_doctest(owner.__doc__, names, owner.__name__, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
     assert tried and not failed

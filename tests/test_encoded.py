@@ -187,15 +187,10 @@ def test_a_subclass_with_its_own_call_is_called():
     class Turning(Doubling, pe.Rotary):
         pass
 
-    class Looking(pe.Sinusoidal):
-        def __call__(self, ids):
-            return pe.embed(ids, embedding.weight, self)
-
     embedding = pe.Embedding(6, 8, Adding(8), scale=1.0)
     plain = pe.Sinusoidal(8)(embedding.weight[IDS])
     assert_close(embedding(IDS), 2 * plain)
     assert_close(pe.embed(IDS, embedding.weight, Adding(8)), 2 * plain)
-    assert_close(Looking(8)(IDS), plain)
 
     q = torch.randn(2, 5, 8)
     expected = 2 * pe.Rotary(8, layout="half")(nn.functional.rms_norm(q, [8], eps=1e-6))
@@ -273,20 +268,24 @@ def test_a_lookup_that_projects_its_rows():
     assert torch.equal(pe.Encoded(lookup, encoding)(ids), encoding(lookup(ids)))
 
 
-def test_a_subclass_may_hand_itself_to_the_fused_functions():
-    weight, q = torch.randn(6, 8), torch.randn(2, 5, 8)
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize(
+    ("given", "function"),
+    [
+        (IDS, lambda ids, encoding: pe.embed(ids, torch.ones(6, 8), encoding)),
+        (torch.ones(5, 8), lambda x, encoding: pe.norm_rotate(x, None, encoding)),
+        (torch.ones(5, 24), lambda qkv, encoding: pe.split_qkv(qkv, encoding, heads=1)),
+    ],
+    ids=["embed", "norm_rotate", "split_qkv"],
+)
+def test_a_subclass_cannot_hand_itself_to_the_fused_functions(method, given, function):
+    def handing(self, *inputs, **options):
+        return function(given, self)
 
-    class Looking(pe.Sinusoidal):
-        def forward(self, ids):
-            return pe.embed(ids, weight, self)
-
-    class Norming(pe.Rotary):
-        def forward(self, x):
-            return pe.norm_rotate(x, None, self)
-
-    assert_close(Looking(8)(IDS), pe.Sinusoidal(8)(weight[IDS]))
-    expected = pe.Rotary(8, layout="half")(nn.functional.rms_norm(q, [8], eps=1e-6))
-    assert_close(Norming(8, layout="half")(q), expected)
+    own = type("Own", (pe.Rotary,), {method: handing})(8, layout="half")
+    for _ in range(2):
+        with pytest.raises(TypeError, match="Keep a plain encoding as a child"):
+            own(given)
 
 
 def test_a_new_lookup_brings_its_own_padding_and_width():

@@ -10,7 +10,7 @@ REPORT = """
 import math, torch, pe_kernels as pe
 y = pe.Sinusoidal(2)(torch.zeros(2, 2))
 assert abs(y[1, 0] - math.sin(1)) < 1e-6
-print(pe.backend_for(y), pe.libraries.cpu.problem)
+print(pe.backend_for(y), pe.core.libraries.cpu.problem)
 pe.library_paths()
 """
 
@@ -36,8 +36,8 @@ def assert_refused(package):
 
 def test_a_library_whose_ops_have_other_schemas(package):
     file = package / "ops/rope/schema.py"
-    assert "bool[] output_mask" in file.read_text()
-    file.write_text(file.read_text().replace("bool[] output_mask", "bool[] mask"))
+    assert "    key_heads: int" in file.read_text()
+    file.write_text(file.read_text().replace("    key_heads: int", "    key_heads: int | None"))
     assert_refused(package)
 
 
@@ -50,7 +50,9 @@ def test_a_library_of_an_earlier_release(package):
 def test_a_cuda_library_with_other_structs(package):
     other = compiled(package.parent, "long pe_interface_checksum() { return 1; }")
     shutil.copy(other, package / "libpe_cuda.so")
-    code = "import pe_kernels as pe; print(len(pe.library_paths()), pe.libraries.cuda().problem)"
+    code = (
+        "import pe_kernels as pe; print(len(pe.library_paths()), pe.core.libraries.cuda().problem)"
+    )
     output = processes.script(code, cwd=package.parent).stdout
     assert output.startswith("1 ") and "built for another version" in output
 

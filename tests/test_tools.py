@@ -291,3 +291,28 @@ def test_a_relative_bias_that_a_checkpoint_lacks_is_initialised(tmp_path, reques
 
     model.save_pretrained(tmp_path / "with")
     assert torch.equal(WithBias.from_pretrained(tmp_path / "with").bias.weight, model.bias.weight)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, rope: pe.split_qkv(x, rope, heads=(2, 1), offset=3),
+        lambda x, rope: pe.norm_rotate(x[..., :8], x[..., 8:16], rope, offset=3),
+        lambda x, rope: [pe.embed(IDS, x[0, :, :8].repeat(6, 1), rope, offset=3)],
+    ],
+    ids=["split_qkv", "norm_rotate", "embed"],
+)
+def test_a_rotation_that_peft_saves_is_called(function):
+    x, model = torch.randn(2, 5, 32), nn.ModuleDict({"head": nn.Linear(2, 2)})
+    model.rope = pe.LearnedRotary(torch.rand(4), layout="half")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["head"], modules_to_save=["rope"]))
+    trained, twin = (
+        model.rope.modules_to_save["default"],
+        pe.LearnedRotary([0.5] * 4, layout="half"),
+    )
+    trained.load_state_dict(twin.state_dict())
+    found, expected = function(x, model.rope), function(x, twin)
+    assert_close(found, expected)
+    for y in (found[0], expected[0]):
+        y.sin().sum().backward()
+    assert_close(trained.frequencies.grad, twin.frequencies.grad)

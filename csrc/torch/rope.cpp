@@ -8,8 +8,8 @@
 namespace pe::ops {
 namespace {
 
-// The order of output_mask, and of the results of rope_backward. Each but the last has a next for
-// k.
+// The order of output_mask and of the results of rope_backward, which is GRADIENTS in Python: q, k,
+// q_weight, k_weight, q_bias, k_bias and frequencies. So k's entry follows each of the first three.
 enum Gradient { kOfInput = 0, kOfWeight = 2, kOfBias = 4, kOfFrequencies = 6, kNumGradients };
 
 Tensor new_gradient(const Tensor& x) { return x.new_empty(x.dim, x.sizes, kRowMajor, x.dtype); }

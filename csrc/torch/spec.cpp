@@ -75,6 +75,7 @@ struct Block {
   Pairing layout = kCopy;
   double base = 10000, gain = 1;
   bool cos_first = false;
+  std::optional<uint32_t> only;  // a sinusoid of just the sines, 0, or just the cosines, 1
   std::optional<double> shift;
   std::optional<std::vector<double>> frequencies, axes;
 
@@ -87,6 +88,8 @@ struct Block {
       gain = real(value);
     } else if (key == "cos_first") {
       cos_first = choice(value, {"False", "True"});
+    } else if (key == "only") {
+      only = choice(value, {"sin", "cos"});
     } else if (key == "shift") {
       shift = real(value);
     } else if (key == "frequencies") {
@@ -123,6 +126,11 @@ struct Block {
 
   // An odd width has one more sine than cosines, or else ends on a zero.
   std::vector<Sine> channels(const std::vector<Sine>& sines) const {
+    if (only) {
+      std::vector<Sine> row = sines;
+      for (Sine& each : row) each.quarter = *only;
+      return row;
+    }
     std::vector<Sine> row(dim);
     const int64_t num_sines = sines.size(), num_cosines = dim / 2;
     for (int64_t i = 0; i < num_sines; ++i) {
@@ -222,6 +230,7 @@ void decode(Spec* spec, std::string_view text) {
       spec->num_axes = max(spec->num_axes, 1);
       for (const Sine& each : own) spec->num_axes = max(spec->num_axes, each.axis + 1);
     }
+    require(!block.only || (spec->kind == kSinusoidal && block.dim % 2 == 0));
     if (spec->kind == kRotary) {
       require(block.dim % 2 == 0);
       add_segment(spec, block);
@@ -229,7 +238,7 @@ void decode(Spec* spec, std::string_view text) {
       own = block.channels(own);
     }
     sines.insert(sines.end(), own.begin(), own.end());
-    spec->dim += block.dim;
+    spec->dim += block.only ? block.dim / 2 : block.dim;
   }
   const int64_t start = spec->start.value_or(0);
   require(spec->dim <= kMaxWidth && start + spec->dim <= (start < 0 ? 0 : kMaxWidth));

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import pe_kernels as pe
-from pe_kernels import backends, libraries
+from pe_kernels.core import backends, libraries
 
 _WIDTH, _LENGTH = 64, 40
 _OFFSET = 2**24  # where a float32 angle is noise and a float64 one is still within 1e-8
@@ -125,9 +125,17 @@ def _results_of_streams(
     for lengths in ([_LENGTH], [8, _LENGTH - 8]):
         own, weight, bias = leaves = [x.to(device, copy=True).requires_grad_() for x in given]
         outputs = pe.split_qkv(
-            own.flatten(2).split(lengths, 1), pe.Rotary(_WIDTH, layout="half"), weight, weight,
-            heads=(4, 2), norm="layer", grouped=True, q_bias=bias, k_bias=bias, offset=_OFFSET,
-        )  # fmt: skip
+            own.flatten(2).split(lengths, 1),
+            pe.Rotary(_WIDTH, layout="half"),
+            weight,
+            weight,
+            heads=(4, 2),
+            norm="layer",
+            grouped=True,
+            q_bias=bias,
+            k_bias=bias,
+            offset=_OFFSET,
+        )
         found = torch.autograd.grad(outputs, leaves, [each.to(device) for each in grads])
         for actual, wanted in zip((*outputs, *found), expected, strict=True):
             yield f"split_qkv of {len(lengths)} streams", actual, wanted.detach()

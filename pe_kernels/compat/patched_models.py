@@ -4,11 +4,12 @@ They name classes of ``pe_kernels.hf`` that are gone. Each patched module is loa
 then patched as it would be today.
 """
 
-import sys
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 from torch import nn
+
+from pe_kernels.compat.names import alias
 
 
 class _OldState:
@@ -65,9 +66,8 @@ for _file, _classes in {
     "norms": "Norm",
     "rotary": "AttentionRole Convention Conventions RotaryRole RotaryState",
     "schedules": "Fixed Growing Pairs Rotation Switched Turn",
-    "swap": "",
     "tables": "EmbeddingRole PadRuleRole Table",
 }.items():
-    _module = sys.modules[f"pe_kernels.hf.{_file}"] = ModuleType(f"pe_kernels.hf.{_file}")
-    vars(_module).update({name: type(name, (_OldState,), {}) for name in _classes.split()})
-vars(sys.modules["pe_kernels.hf.swap"])["blank"] = _old_patched_module
+    for _name in _classes.split():
+        alias(f"hf.{_file}.{_name}", type(_name, (_OldState,), {}))
+alias("hf.swap.blank", _old_patched_module)

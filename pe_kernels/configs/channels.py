@@ -54,11 +54,17 @@ def head_width(model: Settings, rotating: int) -> int:
 
 
 def _head_width(model: Settings) -> int:
-    if name := loading.size_name(model, "head_dim"):
+    name, is_double = (
+        loading.size_name(model, "head_dim"),
+        model["model_type"] in families.DOUBLE_WIDTH,
+    )
+    if name and not (is_double and name == "kv_channels"):
         return count(name, model[name], MAX_WIDTH)
     if loading.size_name(model, "hidden_size") is None:
         raise ValueError("config must give head_dim, or hidden_size and num_attention_heads")
-    head = _size(model, "hidden_size") // _size(model, "num_attention_heads")
+    head = (
+        (2 if is_double else 1) * _size(model, "hidden_size") // _size(model, "num_attention_heads")
+    )
     return count("hidden_size // num_attention_heads", head, MAX_WIDTH)
 
 

@@ -107,6 +107,8 @@ WHOLE_HEAD = (
 )
 # Their configs hold a rotary_dim that their code never reads.
 IGNORES_ROTARY_DIM = ("minimax_m3_vl",)
+# Their attention takes twice the hidden size, so their kv_channels is half a head.
+DOUBLE_WIDTH = ("zamba2",)
 ROTATES_THE_END = ("deepseek_v4",)
 # They saved LongRoPE under the name "yarn".
 YARN_IS_LONGROPE = ("phi3", "phi4_multimodal")

@@ -113,9 +113,7 @@ def _yarn_gain(rope: Settings, factor: float, mscale: float | None, all_dim: flo
 def _longrope(rope: Settings, dim: int, base: float, seq_len: int | None) -> Scaling:
     factors, pairs = {}, (dim + 1) // 2
     for key in ("short_factor", "long_factor"):
-        given = checks.sequence(key, rope[key])
-        if len(given) != pairs:
-            raise ValueError(f"{key} must have {pairs} entries, one per pair, got {len(given)}")
+        given = checks.sequence(key, rope[key], [pairs], "one per pair")
         factors[key] = [checks.positive(key, each) for each in given]
     trained = _trained(rope)
     regime = "long" if _length(seq_len, "longrope") > trained else "short"

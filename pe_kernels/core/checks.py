@@ -82,7 +82,7 @@ def positive(name: str, value: Any) -> float:
 
 
 def probability(name: str, value: Any) -> float:
-    number = real(name, value)
+    number = value if type(value) is float else real(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} must be in [0, 1], got {number}")
     return number
@@ -104,23 +104,35 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     return value
 
 
-def sequence(name: str, value: Any) -> Sequence[Any]:
-    """The entries of a sequence, or of a constant 1-D tensor or array."""
+def sequence(name: str, value: Any, lengths: Sequence[int] = (), why: str = "") -> Sequence[Any]:
+    """The entries of a sequence, or of a constant 1-D tensor or array.
+
+    If ``lengths`` are given, it must have one of them, for the reason ``why``.
+    """
     if isinstance(value, Tensor) and (value.requires_grad or value.is_meta):
         state = "is on the meta device" if value.is_meta else "requires a gradient"
         raise ValueError(f"{name} must hold constant values, got a tensor that {state}")
     if hasattr(value, "tolist") and hasattr(value, "shape"):
         if len(value.shape) != 1:
             raise ValueError(f"{name} must have one dim, got shape {tuple(value.shape)}")
-        value = value.tolist()
-    if isinstance(value, (str, bytes)) or not isinstance(value, Sequence):
+    elif isinstance(value, (str, bytes)) or not isinstance(value, Sequence):
         raise wrong_type(name, value, "a sequence or a 1-D tensor")
-    return value
+    if lengths and len(value) not in lengths:
+        allowed = " or ".join(map(str, lengths))
+        raise ValueError(f"{name} must have {allowed} entries, {why}, got {len(value)}")
+    entries: Sequence[Any] = value.tolist() if hasattr(value, "tolist") else value
+    return entries
 
 
 def tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a tensor")
+    return value
+
+
+def optional_tensor(name: str, value: object) -> Tensor | None:
+    if value is not None and not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor or None")
     return value
 
 

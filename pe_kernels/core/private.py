@@ -6,7 +6,7 @@ Any of them may vanish in a release of torch, so each has a stand-in that is slo
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 probed: list[str] = []
 missing: list[str] = []
@@ -39,6 +41,9 @@ _compile_context = _find("_guards.CompileContext.try_get")
 _function_modes = _find("overrides._get_current_function_mode_stack")
 _graph_task = _find("_C._current_graph_task_id")
 _assert_async = _find("_assert_async")
+_unsafe_view = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
+_call_boxed = _find("_C._dispatch_call_boxed")
+_find_op = _find("_C._dispatch_find_schema_or_throw")
 
 # Hooks on every module. If one of these dicts is gone, there may be some.
 _GLOBAL_HOOKS = tuple(
@@ -69,6 +74,13 @@ def is_free_to_read(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or may_be_transformed(x):
         return False
     return type(x) is Tensor and x.is_cpu
+
+
+def for_plain_tensors(op: Any) -> Callable[..., Any]:
+    """``op`` without the search of its arguments for ``__torch_function__``, which takes 2 µs."""
+    if _call_boxed is None or _find_op is None:
+        return op  # type: ignore[no-any-return]
+    return functools.partial(_call_boxed, _find_op(op.name(), ""))
 
 
 def register_for_transforms(
@@ -163,9 +175,26 @@ def has_watched_child(module: torch.nn.Module) -> bool:
     return False
 
 
+def is_dtensor(x: object) -> bool:
+    """Asks without importing DTensor, which is slow to import."""
+    return hasattr(type(x), "to_local")
+
+
+def is_quantised(weight: object) -> bool:
+    """Whether it is made of other tensors, in a way that only its own class knows."""
+    if type(weight) in _PLAIN:
+        return False
+    return hasattr(type(weight), "__tensor_flatten__") and not is_dtensor(weight)
+
+
 def is_functional(x: Tensor) -> bool:
     """Whether it is in a graph that is being freed of mutation."""
     return type(x).__name__ == "FunctionalTensor"
+
+
+def view_of_temporary(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """One that autograd takes for a tensor of its own, so that a user may edit it in any way."""
+    return x.view(shape) if _unsafe_view is None else _unsafe_view(x, shape)
 
 
 def view_base(x: Tensor) -> Tensor | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pe_kernels.core import private
 from pe_kernels.core.checks import INT64_MAX
 
 _RANDINT = (torch.randint, torch.ops.aten.randint.default)
@@ -20,7 +21,17 @@ _RANDINT = (torch.randint, torch.ops.aten.randint.default)
 def _translator() -> Any:
     """Dynamo's state for the function that it is tracing in this thread, or None."""
     module = sys.modules.get("torch._dynamo.symbolic_convert")
-    return module and getattr(module.tls, "current_tx", None)
+    return getattr(getattr(module, "tls", None), "current_tx", None)
+
+
+@private.constant
+def require(argument: str) -> None:
+    """For code that Dynamo is tracing, whose ``argument`` needs one of the mends."""
+    if not hasattr(getattr(_translator(), "output", None), "add_graph_finalizer"):
+        raise RuntimeError(
+            f"{argument} cannot be compiled on torch {torch.__version__}, which lacks the private "
+            "names that make it right there; upgrade pe_kernels, or leave this call uncompiled"
+        )
 
 
 def _when_the_graph_is_whole(step: Callable[[fx.GraphModule], None]) -> None:

@@ -12,7 +12,7 @@ programs and pickles contain it: a field may be added with a default, and never 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,9 @@ class Block:
     gain: float = 1.0
     cos_first: bool = False
     axes: tuple[int, ...] | None = None  # one per frequency
+    only: str | None = None  # "sin" or "cos": a sinusoid of just those, in half as many channels
+    # Radians per position, one per pair.
+    inv_freq: tuple[float, ...] = dataclasses.field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
@@ -75,29 +78,20 @@ class Block:
         put("gain", checks.finite("gain", self.gain))
         checks.choice("layout", self.layout, LAYOUTS)
         put("cos_first", checks.flag("cos_first", self.cos_first))
+        if self.only is not None:
+            checks.choice("only", self.only, ("sin", "cos") if self.dim % 2 == 0 else ())
         if self.shift is not None:
             put("shift", checks.finite("shift", self.shift))
         if self.frequencies is not None:
-            given = checks.sequence("frequencies", self.frequencies)
             counts = sorted({self.dim // 2, (self.dim + 1) // 2})
-            if len(given) not in counts:
-                raise ValueError(
-                    f"frequencies must have {' or '.join(map(str, counts))} entries "
-                    f"for dim {self.dim}, got {len(given)}"
-                )
+            given = checks.sequence("frequencies", self.frequencies, counts, f"for dim {self.dim}")
             put("frequencies", tuple(checks.finite("frequencies", each) for each in given))
-        count = len(self.inv_freq)
+        put("inv_freq", self._from_base() if self.frequencies is None else self.frequencies)
         if self.axes is not None:
-            given = checks.sequence("axes", self.axes)
-            if len(given) != count:
-                raise ValueError(f"axes must have {count} entries, one per pair, got {len(given)}")
+            given = checks.sequence("axes", self.axes, [len(self.inv_freq)], "one per pair")
             put("axes", tuple(checks.integer("axes", each, 0, MAX_AXES - 1) for each in given))
 
-    @functools.cached_property
-    def inv_freq(self) -> tuple[float, ...]:
-        """Radians per position, one per pair."""
-        if self.frequencies is not None:
-            return self.frequencies
+    def _from_base(self) -> tuple[float, ...]:
         count, span = (self.dim + 1) // 2, self.dim / 2
         if self.shift is not None:
             count, span = self.dim // 2, self.dim // 2 - self.shift
@@ -115,6 +109,8 @@ class Block:
     def channels(self) -> list[Sine]:
         sines = self.pairs()
         cosines = [sine._replace(quarter=1) for sine in sines[: self.dim // 2]]
+        if self.only is not None:
+            return sines if self.only == "sin" else cosines
         first, second = (cosines, sines) if self.cos_first else (sines, cosines)
         if self.layout == "half":
             row = first + second
@@ -134,8 +130,15 @@ class Spec:
     length: float | None = None  # of "normalized"
     source: str | None = None  # one of SOURCES, if a rotation's angles come as tensors
     position_axes: int | None = None  # of learned frequencies
+    dim: int = dataclasses.field(init=False)
+    # The size of the positions' last dim, or None where they have no such dim.
+    num_axes: int | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
+        put = functools.partial(object.__setattr__, self)
+        named = [max(block.axes, default=0) for block in self.blocks if block.axes is not None]
+        put("num_axes", max(named) + 1 if named else self.position_axes)
+        put("dim", sum(block.dim // 2 if block.only else block.dim for block in self.blocks))
         checks.choice("kind", self.kind, KINDS)
         periodic = int(self.kind in ("sinusoidal", "rotary"))
         checks.integer("the number of encodings", len(self.blocks), periodic, periodic * MAX_BLOCKS)
@@ -143,6 +146,8 @@ class Spec:
         if self.kind == "rotary" and any(block.dim % 2 for block in self.blocks):
             dims = ", ".join(str(block.dim) for block in self.blocks)
             raise ValueError(f"dim must be even to rotate pairs, got {dims}")
+        if self.kind == "rotary" and any(block.only for block in self.blocks):
+            raise ValueError("only is for a sinusoid, got a rotation with it")
         if self.start is not None:
             if self.kind != "rotary" or len(self.blocks) != 1:
                 raise ValueError(f"start is for a plain rotary encoding, got {self.start}")
@@ -151,9 +156,9 @@ class Spec:
                 raise ValueError(
                     f"a negative start must be at most -dim = {-self.dim}, got {start}"
                 )
-            object.__setattr__(self, "start", start)
+            put("start", start)
         if self.kind == "normalized":
-            object.__setattr__(self, "length", checks.positive("length", self.length))
+            put("length", checks.positive("length", self.length))
         if self.source is not None or self.position_axes is not None:
             self._check_source()
 
@@ -166,17 +171,7 @@ class Spec:
         if self.position_axes is not None:
             checks.integer("the number of axes", self.position_axes, 1, MAX_AXES * is_learned)
 
-    @functools.cached_property
-    def dim(self) -> int:
-        return sum(block.dim for block in self.blocks)
-
-    @functools.cached_property
-    def num_axes(self) -> int | None:
-        """The size of the positions' last dim, or None where they have no such dim."""
-        named = [max(block.axes, default=0) for block in self.blocks if block.axes is not None]
-        return max(named) + 1 if named else self.position_axes
-
-    @functools.cached_property
+    @property
     def inv_freq(self) -> tuple[float, ...]:
         return tuple(each for block in self.blocks for each in block.inv_freq)
 
@@ -236,7 +231,7 @@ class Spec:
 
 def changed_fields(record: Block | Spec) -> dict[str, Any]:
     """The fields that differ from their defaults."""
-    fields = dataclasses.fields(record)
+    fields = [each for each in dataclasses.fields(record) if each.init]
     return {f.name: value for f in fields if (value := getattr(record, f.name)) != f.default}
 
 
@@ -245,6 +240,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "start": int,
     "dim": int,
     "layout": str,
+    "only": str,
     "source": str,
     "position_axes": int,
     "cos_first": {"False": False, "True": True}.get,
@@ -273,15 +269,16 @@ def parse(text: str) -> Spec:
 
 
 def describe(
-    kind: str, block: Sequence[object] = (), start: int | None = None, length: float | None = None
+    kind: str, *, start: int | None = None, length: float | None = None, **block: object
 ) -> str:
     """The text of a ``Spec`` with at most one block, which is given as its fields."""
-    return _text(kind, *(symbols.constant(each) for each in (block, start, length)))
+    block = {name: symbols.constant(value) for name, value in block.items()}
+    return _text(kind, symbols.constant(start), symbols.constant(length), **block)
 
 
 @private.constant
-def _text(kind: str, block: tuple[Any, ...], start: int | None, length: float | None) -> str:
-    return Spec(kind, (Block(*block),) if block else (), start, length).text()
+def _text(kind: str, start: int | None, length: float | None, **block: Any) -> str:
+    return Spec(kind, (Block(**block),) if block else (), start=start, length=length).text()
 
 
 def describe_source(
@@ -305,7 +302,8 @@ def _source_text(source: str, *fields: Any) -> str:
 def _cached_source_text(
     source: str, dim: int, layout: str, start: int | None, gain: float, axes: int | None
 ) -> str:
-    return Spec("rotary", (Block(dim, layout, gain=gain),), start, None, source, axes).text()
+    blocks = (Block(dim, layout, gain=gain),)
+    return Spec("rotary", blocks, start=start, source=source, position_axes=axes).text()
 
 
 @private.constant
@@ -321,19 +319,15 @@ def without_gain(text: str) -> str:
 
 
 @private.constant
-def as_cos_sin(text: str) -> str:
-    """The sinusoid that holds the cosine and then the sine of each pair of a rotation.
-
-    For learned frequencies, it is the rotation that makes those of the pairs (1, 0).
-    """
-    if parse(text).source is not None:
-        return _changed(text, "rotary", None, layout="interleaved")
-    return _changed(text, "sinusoidal", None, layout="interleaved", cos_first=True)
+def as_sinusoid(text: str, only: str) -> str:
+    """The sinusoid that has the ``"cos"`` or the ``"sin"`` of each pair of a rotation."""
+    return _changed(text, "sinusoidal", None, only=only)
 
 
-def without_start(text: str) -> str:
-    """The rotation of just those channels that a partial one rotates."""
-    return _changed(text, "rotary", None)
+@private.constant
+def as_halves(text: str) -> str:
+    """The same rotation of just its own channels, in the layout ``"half"``."""
+    return _changed(text, "rotary", None, layout="half")
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.backends import use_backend
-from pe_kernels.encodings import Sinusoidal
+from pe_kernels.core.backends import use_backend
 from pe_kernels.hf import subclasses
 from pe_kernels.hf.fusion.purity import package_of
+from pe_kernels.nn.sinusoidal import Sinusoidal
 
 _ROWS = 16  # that are compared
 _PAD_RULES = [["input_ids", "inputs_embeds", x] for x in ("cache_length", "past_key_values_length")]

@@ -82,3 +82,31 @@ def test_many_calls_and_ten_thousand_encodings_leak_nothing(calls):
         """
     )
     assert all(int(growth) < 1 << 20 for growth in result.stdout.split()), result.stdout
+
+
+def test_a_fork_while_another_thread_builds_an_encoding():
+    processes.script(
+        """
+        import multiprocessing, threading, pe_kernels as pe
+        from pe_kernels.core import angles
+
+        inside, release, inv_freq = threading.Event(), threading.Event(), angles.inv_freq
+
+        def held(*values):
+            inside.set()
+            release.wait()
+            return inv_freq(*values)
+
+        angles.inv_freq = held
+        threading.Thread(target=pe.Sinusoidal, args=(8,)).start()
+        inside.wait()
+        angles.inv_freq = inv_freq
+        child = multiprocessing.get_context("fork").Process(target=pe.Sinusoidal, args=(6,))
+        child.start()
+        child.join(20)
+        code = child.exitcode
+        child.kill()
+        release.set()
+        assert code == 0
+        """
+    )

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 from pe_kernels.core.spec import KINDS
 from tests.support import backends, builds, cases, processes
 

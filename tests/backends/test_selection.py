@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels import libraries
 from pe_kernels.cli.check import check
+from pe_kernels.core import libraries
 from pe_kernels.ops.embed_backward.op import EMBED_BACKWARD
 from tests.support import backends, processes
 from tests.support.builds import ROOT
@@ -57,7 +57,7 @@ def test_environment_variables():
 
 
 def test_the_instruction_set_can_be_capped():
-    code = "import pe_kernels as pe; print(pe.libraries.instruction_set())"
+    code = "import pe_kernels as pe; print(pe.core.libraries.instruction_set())"
     assert processes.script(code, PE_KERNELS_ISA=" BASELINE").stdout == "baseline\n"
     code = "import torch, pe_kernels as pe; pe.Sinusoidal(2)(torch.ones(1, 2))"
     result = processes.script(code, check=False, PE_KERNELS_ISA="sse")
@@ -140,7 +140,7 @@ def test_triton_is_not_chosen_for_a_gpu_that_it_does_not_support(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 0), (7, 5)].__getitem__)
     triton = mock.MagicMock(**{"knobs.runtime.interpret": False})  # as if it started
     monkeypatch.setattr(importlib, "import_module", lambda name: triton)
-    problem = pe.backends._triton_problem.__wrapped__
+    problem = pe.core.backends._triton_problem.__wrapped__
     assert problem(0) is None
     assert problem(1) == "Triton needs compute capability 8.0 or later, got 7.5"
 

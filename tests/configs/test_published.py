@@ -128,3 +128,11 @@ def test_baichuan_m1_has_narrower_heads_in_its_sliding_layers():
     assert_turns(read(config, layer_type=SLIDING), ladder())
     with pytest.raises(ValueError, match="layer_type must be given"):
         read(config)
+
+
+def test_zamba2s_attention_is_twice_as_wide_as_its_kv_channels():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 3584, "num_attention_heads": 32, "use_mem_rope": True}
+    config = {"model_type": "zamba2", "kv_channels": 112, "rope_theta": 10000, **sizes}
+    width = transformers.Zamba2Config(**sizes).attention_head_dim
+    assert pe.Rotary.from_config(config, layout="half").dim == width == 224

@@ -178,3 +178,63 @@ def test_jagged(form):
     given = [each if "heads" in form else each[:, 0] for each in (cos, sin)]
     y = table(*(given if form == "flat" else map(jagged, given)))(jagged(x))
     assert_close(y.values(), by_the_law(x, cos, sin))
+
+
+@pytest.mark.parametrize("norm", [None, "layer"])
+@pytest.mark.parametrize("form", ["apart", "streams", "fused"])
+@pytest.mark.parametrize("shape", [(5, 8), (2, 5, 4), (2, 5, 1, 8)], ids=str)
+def test_the_gradient_of_a_trained_table(device, shape, form, norm):
+    exact = [torch.randn(x).double() for x in ((2, 5, 6, 12), shape, shape, (12,))]
+    ours = [each.float().to(device).requires_grad_() for each in exact]
+    qkv, cos, sin, weight = (each.requires_grad_() for each in exact)
+    if shape[-1] == 4:
+        cos, sin = (each.repeat_interleave(2, -1) for each in (cos, sin))
+    cos, sin = (each.view(-1, 5, 1, 8) for each in (cos, sin))
+    expected = []
+    for x in qkv.split((4, 1, 1), 2)[:2]:
+        x = torch.nn.functional.layer_norm(x, [12], weight, eps=1e-6) if norm else x
+        expected.append(
+            torch.cat((x[..., :4], by_the_law(x[..., 4:], cos, sin, "interleaved")), -1)
+        )
+
+    table = pe.RotaryTable(*ours[1:3], layout="interleaved", dim=8, start=4)
+    given, inputs = [table, *[ours[3] if norm else None] * 2], ours[0].split((4, 1, 1), 2)[:2]
+    if form == "fused":
+        found = pe.split_qkv(ours[0].flatten(2), *given, heads=(4, 1), norm=norm)[:2]
+    else:
+        inputs = [list(x.split((2, 3), 1)) for x in inputs] if form == "streams" else inputs
+        found = pe.norm_rotate(*inputs, *given, norm=norm, seq_dim=1)
+    count = 4 if norm else 3
+    for used in (slice(2), slice(1, 2)):
+        results = []
+        for outputs, leaves in ((found, ours[:count]), (expected, exact[:count])):
+            loss = sum(y.sin().sum() for y in outputs[used])
+            first = torch.autograd.grad(loss, leaves, create_graph=True)
+            second = torch.autograd.grad(
+                sum(x.square().sum() for x in first), leaves, retain_graph=True
+            )
+            results.append([*first, *second])
+        for y, right in zip(*results, strict=True):
+            assert (y.cpu() - right).norm() < 1e-4 * right.norm()
+
+
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_a_half_dtype_that_is_not_autocasts_own(backend):
+    x, learned = torch.randn(1, 3, 3, 8).half().requires_grad_(), pe.Learned(9, 8).half()
+    table = pe.RotaryTable(*torch.randn(2, 6, 8, requires_grad=True), layout="half")
+    learned.padding_idx, positions = 1, torch.rand(6, requires_grad=True)
+
+    def run():
+        rope = pe.Rotary(8, layout="half")
+        outputs = [
+            pe.norm_rotate([x, x], None, table, seq_dim=1),
+            pe.norm_rotate([x, x], None, rope, positions=positions, seq_dim=1),
+            pe.split_qkv(x.flatten(2), rope, heads=1)[0],
+            learned(x[0]),
+        ]
+        return outputs, torch.autograd.grad(sum(y.sum() for y in outputs), x)
+
+    with pe.use_backend(backend):
+        expected = run()
+        with torch.autocast("cpu"):
+            assert_close(run(), expected, rtol=0, atol=0)

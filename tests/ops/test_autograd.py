@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pe_kernels as pe
-from pe_kernels import backends
+from pe_kernels.core import backends
 from pe_kernels.ops.embed.schema import EmbedArgs
 from tests.support import ops, oracle, torchscript
 from tests.support.oracle import Part, Recipe, assert_rounded
@@ -189,3 +189,14 @@ def test_meta_tensors_give_shapes_and_gradients():
     y = embedding(IDS.to("meta"))
     y.sum().backward()
     assert y.is_meta and y.shape == (2, 3, 6) and embedding.weight.grad.shape == (9, 6)
+
+
+def test_a_result_is_no_view_whatever_its_rank():
+    rope, x = pe.Rotary(8, layout="half"), torch.randn(2, 5, 2, 3, 8)
+    with torch.no_grad():
+        results = [rope(x, seq_dim=1), *rope.cos_sin(torch.zeros(2, 3, 2, dtype=torch.int64))]
+    for y in results:
+        factor = torch.ones((), requires_grad=True)
+        total = y.sum()
+        y.mul_(factor).sum().backward()
+        torch.testing.assert_close(factor.grad, total)

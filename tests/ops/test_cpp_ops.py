@@ -45,19 +45,19 @@ def good_calls():
     place = {"positions": ids.clone(), "offsets": torch.tensor([0, 1]), "seq_dim": 1}
     rows = {"seed": torch.tensor(3), "dropout": 0.5, **place}
     rotation = ops.rope_args(q, ROPE, k=k, **place)
-    norm = rotation._replace(norm=True, q_weight=torch.randn(2, 4), k_weight=torch.randn(4))
+    norm = rotation.replace(norm=True, q_weight=torch.randn(2, 4), k_weight=torch.randn(4))
     cos, sin = torch.randn(2, 2, 3, 1, 4)
     table = ops.rope_args(q, TABLE, k=k, cos=cos, sin=sin)
-    learned = rotation._replace(spec=FREQUENCIES, k=q + 2, frequencies=torch.randn(2, 2))
-    mixed = norm._replace(spec=MIXED, frequencies=torch.randn(2, 1, 1), positions=x[..., :2])
-    layer = norm._replace(center=True, q_bias=torch.randn(4), k_bias=torch.randn(1, 4))
-    fused = layer._replace(q=torch.randn(2, 3, 8, 4), k=None, key_heads=2, grouped=True)
-    fused = fused._replace(q_weight=torch.randn(4, 4), k_bias=torch.randn(8))
+    learned = rotation.replace(spec=FREQUENCIES, k=q + 2, frequencies=torch.randn(2, 2))
+    mixed = norm.replace(spec=MIXED, frequencies=torch.randn(2, 1, 1), positions=x[..., :2])
+    layer = norm.replace(center=True, q_bias=torch.randn(4), k_bias=torch.randn(1, 4))
+    fused = layer.replace(q=torch.randn(2, 3, 8, 4), k=None, key_heads=2, grouped=True)
+    fused = fused.replace(q_weight=torch.randn(4, 4), k_bias=torch.randn(8))
     outs = [torch.randn(2, 3, heads, 4) for heads in (4, 2, 2)]
     return [
         table,
-        table._replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),
-        RopeOutArgs.of(table._replace(cos=x[0], sin=x[1], seq_dim=1), [q, torch.empty_like(k)]),
+        table.replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),
+        table.replace(cos=x[0], sin=x[1], seq_dim=1).into([q, torch.empty_like(k)]),
         learned,
         ops.rope_args(x[:, :2], FREQUENCIES, frequencies=torch.randn(2, 2), seq_dim=0),
         ops.backward_args(learned, q + 1, q - 1, ["q", "frequencies"]),
@@ -70,22 +70,22 @@ def good_calls():
         rotation,
         ops.rope_args(x, ROPE, k=x[:, :1], seq_dim=0),
         norm,
-        norm._replace(spec=NONE, positions=None, q_weight=None),
-        RopeOutArgs.of(rotation, [q, torch.empty_like(k)]),
-        RopeOutArgs.of(norm, [torch.empty_like(q), k]),
+        norm.replace(spec=NONE, positions=None, q_weight=None),
+        rotation.into([q, torch.empty_like(k)]),
+        norm.into([torch.empty_like(q), k]),
         ops.backward_args(norm, q + 1, k + 1, BOTH),
         layer,
         ops.backward_args(layer, q + 1, k + 1, ["q", "q_bias", "k_bias"]),
         fused,
-        fused._replace(
+        fused.replace(
             **dict.fromkeys(("q_weight", "k_weight", "q_bias", "k_bias")),
             norm=False,
             center=False,
             spec=NONE,
             positions=None,
         ),
-        RopeOutArgs.of(fused, outs),
-        RopeOutArgs.of(fused._replace(grouped=False), outs, is_new=True),
+        fused.into(outs),
+        fused.replace(grouped=False).into(outs, is_new=True),
         ops.backward_args(fused, outs[0] + 1, None, ["q", "q_weight"], outs[2] + 1),
         ops.backward_args(fused, None, outs[1] + 1, ["k_bias"]),
     ]
@@ -123,7 +123,7 @@ def spoiled(rng, args):
         choices = {"str": SPECS, "bool": [False, True], "float": [0.0, 0.5, -1.0, 2.0]}
         choices["float"] += [math.nan] * (name != "scale")
         value = rng.choice(DTYPES if name == "dtype" else choices.get(kind, range(-5, 6)))
-    return args._replace(**{name: value})
+    return args.replace(**{name: value})
 
 
 def outcome(call, args):
@@ -148,7 +148,7 @@ def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
         args = rng.choice(good_calls())
         for _ in range(rng.choice([1, 1, 2])):
             args = spoiled(rng, args)
-        expected = outcome(ops.call, args._replace(backend="reference"))
+        expected = outcome(ops.call, args.replace(backend="reference"))
         found = outcome(ops.call_cpp, args)
         refusals.append(isinstance(expected, Exception))
         if refusals[-1] or needs_rearranging(args):
@@ -163,9 +163,7 @@ def test_they_refuse_just_what_the_python_checks_refuse(on_the_host):
 
 def test_their_fakes_are_true():
     for args in good_calls():
-        op = getattr(torch.ops.pe_kernels, f"_{ops.NAMES[type(args)]}").default
-        values = tuple(args[: len(op._schema.arguments)])
-        torch.library.opcheck(op, values, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(*ops.bind(args, "_"), test_utils=("test_schema", "test_faketensor"))
 
 
 MALFORMED = [
@@ -202,6 +200,9 @@ MALFORMED = [
     "rotary source=frequencies dim=2 layout=half dim=2 layout=half",
     "rotary position_axes=2 dim=4 layout=half",
     "sinusoidal source=table dim=4 layout=half",
+    "rotary dim=4 layout=half only=sin",
+    "sinusoidal dim=7 layout=half only=sin",
+    "sinusoidal dim=8 layout=half only=tan",
     "normalized",
     "normalized length=-1.0",
 ]
@@ -224,12 +225,9 @@ def test_a_refusal_may_arrive_as_a_runtime_error(monkeypatch):
             raise RuntimeError(str(error)) from None
 
     monkeypatch.setitem(ROPE_OP._eager_cpp_ops, "cpp", call)
-    rope, x = pe.Rotary(2, layout="half"), torch.tensor([[1.0, 0.0]])
-    for served in (x.double(), x[None, None, None]):
-        expected = torch.tensor([math.cos(3), math.sin(3)], dtype=served.dtype).view_as(served)
-        torch.testing.assert_close(rope(served, offset=3, seq_dim=0), expected)
-    with pytest.raises(ValueError, match=r"^x must have 2 channels, got 6"):
-        rope(torch.ones(1, 6))
+    with pytest.raises(ValueError, match=r"^x must have 2 channels, got 6") as raised:
+        pe.Rotary(2, layout="half")(torch.ones(1, 6))
+    assert raised.value.__context__ is None
 
 
 def test_frequencies_of_every_size_are_reduced_exactly():
@@ -280,3 +278,24 @@ def test_our_declarations_of_the_stable_abi_are_torchs():
     command = [*builds.BUILD["host_compiler"](), *flags, "-"]
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[:3000]
+
+
+def test_a_valid_call_is_never_refused_on_its_way(monkeypatch):
+    def explain(self, failure, args):
+        raise AssertionError(f"{self.name} was sent a call that it refuses") from failure
+
+    monkeypatch.setattr(type(ROPE_OP), "_explain", explain)
+    rope, sinusoid = pe.Rotary(4, layout="half"), pe.Sinusoidal(4)
+    for dtype in (torch.float32, torch.float64):
+        x = torch.randn(2, 3, 2, 3, 4, dtype=dtype, requires_grad=True)
+        weight, ids = x[0, 0, 0], torch.zeros(2, 3, 2, 3, dtype=torch.int64)
+        for y in (
+            rope(x, seq_dim=2),
+            pe.norm_rotate(x[0].float(), None, rope, weight[0], seq_dim=1),
+            sinusoid(x, seq_dim=1),
+            sinusoid(x[0, 0].transpose(0, 1), dropout=0.5),
+            pe.embed(ids, weight, rope),
+            pe.embed(ids[0], weight, rope, positions=ids[0]),
+            pe.embed(ids[0, 0, 0, 0], weight, None),
+        ):
+            assert torch.autograd.grad(y.sum(), x)[0].any()

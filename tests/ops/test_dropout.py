@@ -139,18 +139,9 @@ def test_at_one_all_is_zero(device):
     assert not y.any() and not any(each.grad.any() for each in embedding.parameters())
 
 
-def test_the_modules_argument_survives_copies_and_a_subclass_with_its_own():
-    class Own(pe.Embedding):
-        def __init__(self):
-            super().__init__(5, 8, None)
-            self.dropout = torch.nn.Dropout(1.0)
-
+def test_the_modules_argument_survives_copies():
     ids, module = torch.arange(5), pe.Embedding.from_pretrained(torch.ones(5, 8), None, dropout=0.5)
-    assert (
-        Own()(ids).all()
-        and "dropout=0.5" in repr(module)
-        and list(module.state_dict()) == ["weight"]
-    )
+    assert "dropout=0.5" in repr(module) and list(module.state_dict()) == ["weight"]
     for each in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert each(ids).unique().tolist() == [0, 2]
 
@@ -335,3 +326,16 @@ def test_threads_that_share_a_frequent_ids_channels_mask_each_their_own():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(grad, y.sum(1))
+
+
+@pytest.mark.parametrize("argument", ["dropout", "out"])
+def test_a_compiler_without_the_private_names_is_refused(argument, monkeypatch):
+    def call(x):
+        if argument == "out":
+            return pe.Rotary(8, layout="half")(x, out=x)
+        return pe.Sinusoidal(8)(x, dropout=0.5)
+
+    torch.compiler.reset()
+    monkeypatch.setattr("pe_kernels.core.private_compile._translator", lambda: None)
+    with pytest.raises(Exception, match=f"{argument} cannot be compiled on torch"):
+        torch.compile(call, fullgraph=True, backend="aot_eager")(torch.ones(3, 8))

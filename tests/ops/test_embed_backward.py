@@ -8,8 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import pe_kernels as pe
-from pe_kernels import libraries
-from pe_kernels.core import private
+from pe_kernels.core import libraries, private
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
 from tests.support import backends, masks, ops, oracle, watching
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits

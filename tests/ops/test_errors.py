@@ -16,6 +16,7 @@ SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half")
 AXIAL = pe.Axial(pe.Sinusoidal(4), pe.Sinusoidal(4))
 X, WEIGHT, IDS = torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(2, 3, dtype=torch.int64)
 Q, QKV = torch.ones(2, 4, 3, 8), torch.ones(2, 3, 64)
+HUGE = torch.ones(1).expand(2**40)  # which no machine could copy
 HOOKED = pe.Rotary(8, layout="half")
 HOOKED.register_forward_hook(lambda *_: None)
 NAMES = {**globals(), "nan": math.nan, "inf": math.inf, "LEARNED": LEARNED}
@@ -174,6 +175,19 @@ SINUSOID(X, positions=torch.ones(2, 1))               | got (2, 1)
 SINUSOID(X, positions=torch.tensor(1))                | got ()
 SINUSOID(X, positions=IDS, seq_dim=0, offset=IDS[:, 0]) | offset must have shape () or (3,)
 SINUSOID(X, positions=IDS.to("meta"))                 | positions must be on cpu
+ROPE(X, positions=IDS[:, 0])                          | channels) input, pass seq_dim=0
+norm(X, seq_dim=None, positions=IDS[:, 0])            | channels) input, pass seq_dim=0
+ROPE(Q[None], Q[None, :, :, :2], seq_dim=3)           | (1, 2, 4, 3, 8), got (1, 2, 4, 2, 8)
+norm(Q[None], seq_dim=3, across_heads=True)           | across_heads=True needs q with four dims
+pe.RotaryTable(*X[..., :4], layout="half", start=0)(X) | dim=4 rotates that many channels, and dim=8
+pe.RotaryTable(*X[..., :2], layout="half", start=4)(X) | dim=2 rotates that many channels, and dim=4
+pe.LearnedRotary(HUGE, layout="half")                 | dim must be in [1, 65536]
+pe.LearnedRotary(HUGE[:4].expand(17, 2**36, 4), layout="half") | got 17
+pe.Rotary(8, layout="half", frequencies=HUGE)         | frequencies must have 4 entries
+pe.Rotary(8, layout="half", axes=HUGE)                | axes must have 4 entries
+pe.Axial(ROPE, axes=range(2**40))                     | axes must have 1 entries
+norm([HUGE[None]] * 2, seq_dim=0)                     | channels of each stream must be in [0,
+split(HUGE.expand(2, 2, 3, -1), seq_dim=1)            | channels of each head of qkv
 SINUSOID(X, offset=2**63)                             | offset must be in
 SINUSOID(X, offset=IDS[:, :1])                        | offset must have shape () or (2,)
 ROPE(torch.ones(3, 10))                               | pass start=

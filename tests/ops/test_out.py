@@ -9,8 +9,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import pe_kernels as pe
-from pe_kernels import backends
-from pe_kernels.ops.rope.schema import RopeOutArgs
+from pe_kernels.core import backends
 from tests.support import backends as stand_ins
 from tests.support import ops, outs, processes, torchscript, watching
 from tests.support.oracle import Part, Recipe, assert_rounded, assert_same_bits, counting
@@ -240,7 +239,7 @@ def run_some_and_fail(begin, end, grain, work, context):
     work(1, 3, context)
     return 1
 
-pe.libraries.cpu.functions.pe_use_threads(count, run_some_and_fail)
+pe.core.libraries.cpu.functions.pe_use_threads(count, run_some_and_fail)
 assert torch.equal(rope(x, out=x), expected)
 """
     )
@@ -259,7 +258,7 @@ def test_opcheck(device, norm, in_place):
     args = ops.rope_args(
         q, ROPE._spec, k=k, q_weight=WEIGHT.to(device) if norm else None, norm=norm, **place
     )
-    ops.opcheck(RopeOutArgs.of(args, [out, cache[:, 4:7]]))
+    ops.opcheck(args.into([out, cache[:, 4:7]]))
 
 
 class Step(torch.nn.Module):

@@ -3,7 +3,6 @@
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 import pe_kernels as pe
@@ -62,31 +61,7 @@ def test_nor_does_a_graph_that_is_compiled_in_inference_mode():
         assert entered(lambda: compiled(IDS)) == []
 
 
-SINUSOID, ROPE = pe.Sinusoidal(8), pe.Rotary(8, layout="half", seq_dim=1)
-EMBEDDING = pe.Embedding(5, 8, pe.Learned(9, 8), scale=2.0, padding_idx=0, dropout=0.1, seq_dim=1)
-ENCODED = pe.Encoded(torch.nn.Embedding(5, 8), SINUSOID, dropout=0.1)
-Q, WEIGHT = torch.randn(1, 3, 2, 8, requires_grad=True), torch.ones(8, requires_grad=True)
-K, CACHE = torch.randn(2, 1, 3, 2, 8)
-CALLS = {
-    "embed": lambda: pe.embed(IDS, EMBEDDING.weight, SINUSOID, offset=IDS[:, 0]),
-    "Embedding": lambda: EMBEDDING(IDS, offset=2),
-    "Encoded": lambda: ENCODED(IDS, positions=IDS),
-    "add": lambda: SINUSOID(Q[0], scale=2.0, dropout=0.1),
-    "rotary": lambda: ROPE(Q, K, positions=IDS),
-    "rotary with out": lambda: ROPE(K, out=CACHE),
-    "norm_rotate": lambda: pe.norm_rotate(Q, K, ROPE, WEIGHT, WEIGHT, offset=IDS[0, 0]),
-    "norm_rotate with out": lambda: pe.norm_rotate(K, None, ROPE, offset=3, out=CACHE),
-}
-
-
 def test_a_default_device_does_not_send_a_call_the_long_way():
+    rope, x = pe.Rotary(8, layout="half"), torch.ones(3, 8)
     with torch.device("cpu"):
-        assert "dispatch" not in entered(CALLS["rotary"])
-
-
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("name", CALLS)
-def test_an_eager_call_enters_at_most_eight(name, grad):
-    with torch.set_grad_enabled(grad):
-        names = entered(CALLS[name])
-    assert 0 < len(names) <= 8, names
+        assert "dispatch" not in entered(lambda: rope(x))

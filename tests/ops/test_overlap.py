@@ -9,7 +9,6 @@ import torch
 
 import pe_kernels as pe
 from pe_kernels.ops.rope.footprints import Footprint, overlap, overlaps_itself
-from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import ops
 
 
@@ -67,13 +66,13 @@ def test_the_cpp_op_tells_the_same():
             expected = "overlaps x"
         outcomes.add(expected)
         with pytest.raises(ValueError, match=expected) if expected else contextlib.nullcontext():
-            ops.call_cpp(RopeOutArgs.of(ops.rope_args(x, rope, seq_dim=0), [out]))
+            ops.call_cpp(ops.rope_args(x, rope, seq_dim=0).into([out]))
     assert len(outcomes) == 3
 
 
 def test_the_cpp_op_tells_large_slices_apart():
     fused, rope = torch.zeros(2, 600, 48, 16), pe.Rotary(16, layout="half")._spec
     q, k, _ = fused.split((32, 8, 8), 2)
-    ops.call_cpp(RopeOutArgs.of(ops.rope_args(q, rope, k=k, seq_dim=1), [q, k]))
-    ops.call_cpp(RopeOutArgs.of(ops.rope_args(fused[:, ::2], rope, seq_dim=1), [fused[:, 1::2]]))
-    ops.call_cpp(RopeOutArgs.of(ops.rope_args(q[:, :240:3, :8], rope, seq_dim=1), [k[:, :560:7]]))
+    ops.call_cpp(ops.rope_args(q, rope, k=k, seq_dim=1).into([q, k]))
+    ops.call_cpp(ops.rope_args(fused[:, ::2], rope, seq_dim=1).into([fused[:, 1::2]]))
+    ops.call_cpp(ops.rope_args(q[:, :240:3, :8], rope, seq_dim=1).into([k[:, :560:7]]))

@@ -187,13 +187,13 @@ def test_opcheck(device, op):
     named = dict(zip(("q_weight", "k_weight", "q_bias"), weights, strict=True))
     options = {"norm": True, "center": True, "key_heads": 2, "grouped": True, "seq_dim": 1}
     args = ops.rope_args(qkv.unflatten(-1, (-1, WIDTH)), ROPE._spec, **named, **options)
-    args = args._replace(q=args.q.detach().requires_grad_())
+    args = args.replace(q=args.q.detach().requires_grad_())
     q, k, v = (torch.randn(shape, device=device) for shape in args.output_shapes())
     if op == "backward":
         args = ops.backward_args(args, q, k, ["q", *named], v)
     if op == "out":
         plain = {name: x.detach() for name, x in (named | {"q": args.q}).items()}
-        args = ops.RopeOutArgs.of(args._replace(**plain), [q, k, v])
+        args = args.replace(**plain).into([q, k, v])
     ops.opcheck(args)
 
 

@@ -194,7 +194,7 @@ def test_opcheck(source):
         angles = {"frequencies": torch.randn(2, 4, requires_grad=True)}
     args = ops.rope_args(q, f"rotary source={source} dim=8 layout=half", k=k, seq_dim=1, **angles)
     ops.opcheck(args)
-    plain = args._replace(
+    plain = args.replace(
         **{n: x.detach() for n, x in {"q": q, "k": k, **angles}.items()}, norm=True
     )
     mask = ["q", "k", source]

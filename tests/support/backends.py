@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from pe_kernels import backends, libraries
+from pe_kernels.core import backends, libraries
 from tests.support import arm, builds, mock_cuda
 
 GPU = torch.cuda.is_available()  # a real one, or the mock

@@ -18,10 +18,9 @@ from pathlib import Path
 import torch
 
 import pe_kernels as pe
-from pe_kernels import libraries
-from pe_kernels.ops.rope.op import ROPE_BACKWARD, from_user
-from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs
-from tests.support import backends, builds, no_gpu_driver
+from pe_kernels.core import libraries
+from pe_kernels.ops.rope.op import ROPE_BACKWARD
+from tests.support import backends, builds, no_gpu_driver, ops
 
 INTERLEAVED = 2  # kInterleaved
 
@@ -41,12 +40,13 @@ def norm_calls(name, encoding, heads, **options):
 
     @torch.no_grad()
     def backward():
-        spec, angles = encoding._describe(*[q, k] * isinstance(encoding, pe.RotaryTable))
-        norm = (*weights, None, None, "rms", 1e-6, 0.0, options.get("across_heads", False))
-        args = RopeArgs(*from_user(q, k, spec, positions, 0, 1, norm, angles))
-        return ROPE_BACKWARD.run(
-            RopeBackwardArgs.of(args, [q, k], [True] * 4 + [False, False, is_learned])
+        spec, angles = encoding._describe(q, k)
+        args = ops.rope_args(
+            q, spec, k=k, positions=positions, seq_dim=1, **(angles or {}), **options
         )
+        args = args.replace(norm=True, q_weight=weights[0], k_weight=weights[1])
+        wanted = ["q", "k", "q_weight", "k_weight", *["frequencies"] * is_learned]
+        return ROPE_BACKWARD.run(args.as_backward(wanted, q_grad=q, k_grad=k))
 
     yield f"norm backward {name}", backward
 

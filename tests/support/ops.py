@@ -5,7 +5,7 @@ import torch
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
-from pe_kernels.ops.rope.schema import NUM_GRADIENTS, RopeArgs, RopeBackwardArgs, RopeOutArgs
+from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
 
 NAMES = {
     AddArgs: "add",
@@ -15,31 +15,32 @@ NAMES = {
     RopeOutArgs: "rope_out",
     RopeBackwardArgs: "rope_backward",
 }
-ROTATION = RopeArgs(*[None] * 11, 0, "none", None, 1e-6, 0.0, False, False, False, 0, False, False)
 
 
-def rope_args(q, spec, **others):
-    return ROTATION._replace(q=q, spec=spec, **others)
+def rope_args(q, spec, eps=1e-6, **others):
+    return RopeArgs(q, spec=spec, eps=eps, **others)
 
 
 def backward_args(args, q_grad, k_grad=None, wanted=("q",), v_grad=None):
-    mask = [name in wanted for name in RopeArgs._fields[:NUM_GRADIENTS]]
-    return RopeBackwardArgs.of(args, [q_grad, k_grad, v_grad], mask)
+    return args.as_backward(wanted, q_grad=q_grad, k_grad=k_grad, v_grad=v_grad)
 
 
-def python_op(args):
-    return getattr(torch.ops.pe_kernels, NAMES[type(args)]).default
+def bind(args, prefix=""):
+    """The op, and its arguments in order."""
+    op = getattr(torch.ops.pe_kernels, prefix + NAMES[type(args)]).default
+    return op, tuple(getattr(args, each.name) for each in op._schema.arguments)
 
 
 def call(args):
-    return python_op(args)(*args)
+    op, values = bind(args)
+    return op(*values)
 
 
 def call_cpp(args):
     """A refusal is a ValueError, on every torch."""
-    op = getattr(torch.ops.pe_kernels, f"_{NAMES[type(args)]}").default
+    op, values = bind(args, "_")
     try:
-        return op(*args[: len(op._schema.arguments)])
+        return op(*values)
     except RuntimeError as error:
         if str(error).startswith("pe_kernels refuses the call: "):
             raise ValueError(str(error)) from None
@@ -47,4 +48,4 @@ def call_cpp(args):
 
 
 def opcheck(args):
-    assert set(torch.library.opcheck(python_op(args), tuple(args)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(*bind(args)).values()) == {"SUCCESS"}

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 from tests.support import mock_cuda
 from tests.support.builds import ROOT
 
@@ -33,7 +33,7 @@ FAULTS = [
     ("cuda", "csrc/cuda/add.cu", "given += g.position_seq", "given += 1"),
     ("cuda", "csrc/cuda/tiling.h", "(data) % 16 == 0", "(data) % 2 == 0"),
     ("triton", "pe_kernels/ops/add/triton.py", "increment * TOKENS", "increment"),
-    ("gradcheck", "pe_kernels/ops/rope/op.py", "not ctx.inverse", "True"),
+    ("gradcheck", "pe_kernels/ops/rope/op.py", "inverse=not is_inverse", "inverse=True"),
     ("cpp", "csrc/torch/spec.cpp", "(halves + 1) >> 1", "(halves >> 30) << 29"),
     ("bad_arguments", "csrc/torch/rope_checks.cpp", "(is_packed || size_at", "(true || size_at"),
     ("bad_arguments", "pe_kernels/ops/rope/checks.py", "shared.append(where.batch)", "pass"),
@@ -56,7 +56,7 @@ FAULTS = [
     ("cuda", "csrc/cuda/tiling.h", "&& is_aligned(io.out[0])", ""),
     ("reference", "pe_kernels/ops/rope/overlap.py", "-other.size < distance", "0 <= distance"),
     ("cpp", "csrc/torch/overlap.cpp", "return gap >= 0 &&", "return distance >= 0 &&"),
-    ("cpp", "pe_kernels/ops/rope/out.py", "increment_version(values[-1])", "pass"),
+    ("cpp", "pe_kernels/ops/rope/out.py", "increment_version(args.out)  # which", "pass  #"),
     ("cpp", "csrc/torch/rope_launch.cpp", "skipped = first_rotated;", ""),
     ("reference", "pe_kernels/ops/rope/out.py", "-1, spec.start, spec.dim", "-1, 0, spec.dim"),
     (
@@ -77,6 +77,10 @@ FAULTS = [
     ("cuda", "csrc/cuda/tiling.h", "while (g.angles.heads > 1 &&", "while (false &&"),
     ("triton", "pe_kernels/ops/rope/triton/angles.py", "(heads // angle_heads)", "heads"),
     ("triton", "pe_kernels/ops/rope/triton/frequencies.py", "exponent + 96", "exponent + 95"),
+    ("cpp", "pe_kernels/ops/rope/reference_angles.py", "-(grad_u * v)", "(grad_u * v)"),
+    ("cpp", "pe_kernels/ops/rope/op.py", "return schema.swap(found)", "return found"),
+    ("cpp", "pe_kernels/ops/rope/rearrange.py", "= 1, rank - 3, 2", "= 1, rank - 3, 1"),
+    ("cpp", "csrc/torch/spec.cpp", "each.quarter = *only;", "each.quarter = 0;"),
     ("reference", "pe_kernels/ops/rope/reference_angles.py", "+ carry.round().long()", ""),
     ("cpp", "csrc/cpu/head_rows.h", "std::memset(out, 0, bytes);", ""),
     ("cpp", "csrc/cpu/head_rows.h", "member(size ? range.h % size : 0)", "member(0)"),

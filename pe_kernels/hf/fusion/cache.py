@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from pe_kernels.backends import use_backend
 from pe_kernels.core import private
+from pe_kernels.core.backends import use_backend
 
 Result = TypeVar("Result")
 CANNOT_RUN = "it fails on small random CPU tensors"

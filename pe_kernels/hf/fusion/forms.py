@@ -51,12 +51,16 @@ def exact_form(values: Iterable[Any], tensors: list[Any]) -> Form | None:
 
 
 def _mapped(form: Form, function: Callable[[Any, Any], Any], group: Callable[..., Any]) -> Form:
-    return tuple([
-        each if type(each) is not tuple
-        else group(_mapped(each[1], function, group)) if each[0] == GROUP
-        else function(*each)
-        for each in form
-    ])  # fmt: skip
+    return tuple(
+        [
+            each
+            if type(each) is not tuple
+            else group(_mapped(each[1], function, group))
+            if each[0] == GROUP
+            else function(*each)
+            for each in form
+        ]
+    )
 
 
 def arguments(form: Form, make: Callable[[torch.dtype, tuple[int, ...]], Tensor]) -> Form:

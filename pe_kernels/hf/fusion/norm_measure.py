@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.functional import norm_rotate
 from pe_kernels.hf.fusion import cache, purity
 from pe_kernels.hf.fusion.cache import Snapshot
+from pe_kernels.nn.functional import norm_rotate
 
 _TINY = 2.0**-40  # whose square is lost beside any eps in use
 _SCALES = (0.0, 1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e2, 1e5)
@@ -50,9 +50,15 @@ def _blank(cls: type[nn.Module], state: State) -> nn.Module:
 
 
 def measure(
-    snapshot: Snapshot, cls: type[nn.Module], state: State, parameters: State, rank: int,
-    width: int, dtype: torch.dtype, autocast: Autocast,
-) -> Norm:  # fmt: skip
+    snapshot: Snapshot,
+    cls: type[nn.Module],
+    state: State,
+    parameters: State,
+    rank: int,
+    width: int,
+    dtype: torch.dtype,
+    autocast: Autocast,
+) -> Norm:
     """``parameters`` has the shape and dtype of each, or None."""
     names_read(snapshot, cls)
     present = {name: kind for name, kind in parameters if kind is not None}
@@ -113,9 +119,16 @@ def _compare(norm: Norm, own: Run, shape: tuple[int, ...], *dtypes: torch.dtype)
     weight, bias = (each.to(dtypes[1], copy=True).requires_grad_() for each in both)
     given = (weight if norm.weight else None, bias if norm.bias else None)
     ours = norm_rotate(
-        x, None, None, given[0], q_bias=given[1], norm="layer" if norm.center else "rms",
-        eps=norm.eps, weight_offset=norm.weight_offset, seq_dim=1 if norm.heads else None,
-    )  # fmt: skip
+        x,
+        None,
+        None,
+        given[0],
+        q_bias=given[1],
+        norm="layer" if norm.center else "rms",
+        eps=norm.eps,
+        weight_offset=norm.weight_offset,
+        seq_dim=1 if norm.heads else None,
+    )
     theirs = own(x, weight, bias)  # raises if it writes to x
     pairs, leaves = [(theirs, ours)], [each for each in (x, *given) if each is not None]
     if is_full and theirs.shape == ours.shape:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.backends import state
+from pe_kernels.core.backends import state
 from pe_kernels.core.spec import field
 from pe_kernels.hf.fusion.deferred import Deferred, Normed, Streams, real
 from pe_kernels.hf.fusion.norm_measure import Norm
-from pe_kernels.ops.rope import joined, streams
+from pe_kernels.ops.rope import streams
 from pe_kernels.ops.rope.op import ROPE
 from pe_kernels.ops.rope.schema import RopeArgs
 
@@ -112,29 +112,26 @@ class Plan:
         if type(q) is not Streams:
             return ROPE.run(self._call(q, k, cos, sin, dtype))
         parts = zip(q.parts, [None] * len(q.parts) if k is None else k.parts, strict=True)
-        calls = [RopeArgs(*self._call(a, b, cos, sin, dtype)) for a, b in parts]
-        return joined.run(streams.placed("q", calls))
+        calls = [self._call(a, b, cos, sin, dtype) for a, b in parts]
+        return streams.run(streams.placed("q", calls))
 
-    def _call(
-        self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype
-    ) -> tuple[Any, ...]:
+    def _call(self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> RopeArgs:
         """The op's arguments. The checks of the public functions would slow a decoding step."""
-        q_weight = k_weight = q_bias = k_bias = None
-        seq_dim, options = self.seq_dim, (0.0, 0.0, False, False, False)
+        args = RopeArgs(q, k, cos=cos, sin=sin, spec=self.spec, seq_dim=self.seq_dim)
+        args.backend = state.choice
         if isinstance(q, Normed):
-            call, heads = q.call, q.heads
-            if heads is not None and seq_dim is None:
-                seq_dim = 3 - heads
-            norm = call.norm
-            across_heads = heads is not None and not norm.heads
-            options = (norm.eps, norm.weight_offset, across_heads, True, norm.center)
-            q, q_weight, q_bias = q.raw, call.weight, call.bias
+            norm = q.call.norm
+            if q.heads is not None and self.seq_dim is None:
+                args.seq_dim = 3 - q.heads
+            args.norm, args.center, args.eps = True, norm.center, norm.eps
+            args.weight_offset = norm.weight_offset
+            args.across_heads = q.heads is not None and not norm.heads
+            args.q, args.q_weight, args.q_bias = q.raw, q.call.weight, q.call.bias
             if k is not None:
-                k, k_weight, k_bias = k.raw, k.call.weight, k.call.bias
+                args.k, args.k_weight, args.k_bias = k.raw, k.call.weight, k.call.bias
         # Where the model's result is wider than its input, as under autocast, so is ours.
-        q = q if q.dtype == dtype else q.to(dtype)
-        k = k if k is None or k.dtype == dtype else k.to(dtype)
-        return (
-            q, k, q_weight, k_weight, q_bias, k_bias, None, cos, sin, None, None, 0, self.spec,
-            seq_dim, *options, 0, False, False, state.choice,
-        )  # fmt: skip
+        if args.q.dtype != dtype:
+            args.q = args.q.to(dtype)
+        if args.k is not None and args.k.dtype != dtype:
+            args.k = args.k.to(dtype)
+        return args

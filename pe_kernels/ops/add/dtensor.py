@@ -2,22 +2,22 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.add import schema
+from pe_kernels.ops.add.op import ADD
 from pe_kernels.ops.common.dtensor import Mesh
 from pe_kernels.ops.common.tokens import Tokens
 
 
-def add(*values: Any) -> Tensor:
-    args = AddArgs(*values)
-    x, mesh = args.x, Mesh(args.data(), args)
-    args.check()  # on global shapes, so that every rank raises alike
+def add(**fields: Any) -> Tensor:
+    args = schema.AddArgs(**fields)
+    x, mesh = args.x, Mesh(args)
+    schema.check(args)  # on global shapes, so that every rank raises alike
     tokens = Tokens.of_rows(x, args)
     split = mesh.split(x, tokens)
     if mesh.holds_nothing:
         return mesh.wrap_nothing(split, x)
-    local = args._replace(**mesh.localize_rows(args, args.table, tokens, split))
-    local = local._replace(x=mesh.local(x, split, range(x.dim())))
-    return mesh.wrap_like(torch.ops.pe_kernels.add.default(*local), split, x)
+    local = args.replace(**mesh.localize_rows(args, args.table, tokens, split))
+    local.x = mesh.local(x, split, range(x.dim()))
+    return mesh.wrap_like(ADD.call_python_op(local), split, x)

@@ -4,93 +4,73 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from pe_kernels.backends import state
-from pe_kernels.core import checks
-from pe_kernels.core.spec import NONE
-from pe_kernels.ops.add import reference
-from pe_kernels.ops.add.schema import SCHEMA, AddArgs
-from pe_kernels.ops.common import jagged, layouts, ranks, rows
-from pe_kernels.ops.common.dropout import Dropout
-from pe_kernels.ops.common.op import Op
-from pe_kernels.ops.common.reference import working_dtype
+from pe_kernels.ops.add import reference, schema
+from pe_kernels.ops.add.schema import AddArgs
+from pe_kernels.ops.common import dropout, jagged, layouts, ranks, rows, saved
+from pe_kernels.ops.common.op import Computed, Op
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.embed_backward.op import table_gradient
 
 
-@fx.wrap
-def add(
-    x: Tensor, spec: str, table: Tensor | None, positions: Tensor | None, offset: int | Tensor,
-    seq_dim: int | None, scale: float, dropout: float, training: bool,
-) -> Tensor:  # fmt: skip
-    """Checks the types of a user's arguments, and runs the op. FX records it as one node."""
-    if not isinstance(x, Tensor):
-        checks.tensor("x", x)
-    if not training and (type(dropout) is not float or dropout):
-        checks.probability("dropout", dropout)
-        dropout = 0.0
-    shared = rows.from_user(x, table, spec, positions, offset, seq_dim, scale, dropout)
-    return ADD.run((x, table, *shared, state.choice))
-
-
 class Add(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[AddArgs, Tensor], *_: Tensor) -> Tensor:
-        args, y = call
-        table = args.table
-        # An offset that backward never reads may be advanced in place before it.
-        is_read = table is not None and table.requires_grad
-        place = (args.positions, args.offsets) if is_read else (None, None)
-        ctx.save_for_backward(args.scales, args.seed, args.token_numbers, *place)
-        ctx.options = (args.offset, args.spec, args.seq_dim, args.scale, args.dropout)
-        ctx.table = None if table is None else (table.shape[0], table.dtype)
-        ctx.backend = args.backend or state.choice
-        return y
+    def forward(ctx: Any, call: Computed, *inputs: Tensor) -> Any:
+        args, ctx.wanted = call.args, call.wanted
+        kept = args.by_name(rows.RowArgs)
+        if "table" in ctx.wanted:
+            ctx.table_rows, ctx.table_dtype = args.table.shape[0], args.table.dtype
+        else:  # an offset that backward never reads may be advanced in place before it
+            kept |= rows.NO_ENCODING
+        saved.save(ctx, rows.RowArgs.tensor_fields, kept)
+        return call.result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scales, *tensors = ctx.saved_tensors
-        *_, wants_x, wants_table = ctx.needs_input_grad
-        if scales is not None:
-            scales = scales.to(working_dtype(grad))
-        args = AddArgs._make((grad, None, scales, *tensors, *ctx.options, ctx.backend))
-        x_grad = table_grad = None
-        if wants_table:
-            tokens, dropout = Tokens.of_rows(grad, args), Dropout.of(args)
-            table_grad = table_gradient(grad, tokens, dropout, ctx.table, ctx.backend)
-        if wants_x and args.seed is not None:
-            x_grad = ADD.run(args._replace(spec=NONE, positions=None, offsets=None))
-        elif wants_x:
-            x_grad = grad if scales is None and args.scale == 1 else grad * rows.scale_of(args)
-        return None, x_grad, table_grad
+        (kept,), found = saved.load(ctx), {}
+        args = AddArgs(grad, **kept)
+        if args.scales is not None:
+            args.scales = args.scales.to(args.working_dtype)
+        if "table" in ctx.wanted:
+            tokens = Tokens.of_rows(grad, args)
+            found["table"] = table_gradient(args, grad, tokens, ctx.table_rows, ctx.table_dtype)
+        if "x" in ctx.wanted and args.seed is not None:
+            found["x"] = ADD.run(args.replace(**rows.NO_ENCODING))
+        elif "x" in ctx.wanted:
+            found["x"] = grad if args.scales is None and args.scale == 1 else grad * args.factor
+        return None, *[found[name] for name in ctx.wanted]
 
 
 def _rearrange(args: AddArgs, kernel: Callable[[AddArgs], Tensor]) -> Tensor:
-    x, dropout = args.x, Dropout.of(args)
+    x = args.x
     if x.dim() > ranks.MAX_DIMS:
         heads = ranks.MergedHeads(x, Tokens.of_rows(x, args).seq)
-        merged = args._replace(x=heads.merge(x), seq_dim=heads.seq_dim)
+        merged = args.replace(x=heads.merge(x), seq_dim=heads.seq_dim)
         if args.seed is not None:
-            numbers = dropout.numbers(x.shape[:-1], x.device)
-            merged = merged._replace(token_numbers=heads.merge(numbers))
+            merged.token_numbers = heads.merge(dropout.token_numbers(args, x))
         return heads.restore(_rearrange(merged, kernel))
-    numbers_in_order = dropout.numbers_in_order(x.shape[:-1], layouts.memory_order(x))
-    return kernel(args._replace(token_numbers=numbers_in_order))
+    if args.needs_token_numbers():
+        numbers = layouts.in_order_of(x, dropout.token_numbers(args, x).unsqueeze(-1))
+        args = args.replace(token_numbers=numbers.squeeze(-1))
+    return kernel(args)
 
 
 def _jagged(args: AddArgs) -> Tensor:
     x = jagged.Rows("x", args.x, args.seq_dim)
-    return x.wrap(ADD.run(args._replace(x=x.dense, **x.place(args))))
+    return x.wrap(ADD.run(args.replace(x=x.dense, **x.place(args))))
 
 
 ADD = Op(
-    "pe_kernels.ops.add",
-    SCHEMA,
+    "add",
     AddArgs,
-    reference.add,
+    "Tensor",
+    package=__package__,
+    check=schema.check,
+    allocate=schema.allocate,
+    reference=reference.add,
     rearrange=_rearrange,
     function=Add,
-    differentiable=2,
+    differentiable=("x", "table"),
     jagged=_jagged,
 )

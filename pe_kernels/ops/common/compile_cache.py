@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch.compiler.config
 
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 
 
 @functools.cache

@@ -18,43 +18,44 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from pe_kernels.core import angles, private
 from pe_kernels.ops.common import layouts
+from pe_kernels.ops.common.arguments import Arguments
 from pe_kernels.ops.common.rows import RowArgs
-from pe_kernels.ops.common.tokens import PositionArgs, Tokens
+from pe_kernels.ops.common.tokens import Tokens
 
 Split = list[int | None]
 Dims = Sequence[int | None]
 
+_MAY_BE_WHOLE = ("positions", "offset", "cos", "sin", "scales", "seed", "token_numbers")
+
+
+def run_rule(package: str, name: str, args: Arguments) -> Any:
+    """Calls ``name`` of the package's ``dtensor``, for arguments among which is a DTensor."""
+    dtensors = [x for x in args.tensors().values() if isinstance(x, DTensor)]
+    rank = str([x.device_mesh.get_coordinate() for x in dtensors])
+    return _run_rule(package, name, rank, **args.by_name())
+
 
 # Dynamo cannot trace the checks. It records one call, which AOTAutograd then traces through.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def shard(package: str, name: str, rank: str, *values: object) -> object:
-    """The op ``name``, for arguments of which at least one is a DTensor.
-
-    A traced graph holds this rank's offsets, and ranks share a cache. ``rank`` keeps them apart.
-    """
-    return getattr(importlib.import_module(f"{package}.dtensor"), name)(*values)
+def _run_rule(package: str, name: str, rank: str, **fields: object) -> object:
+    """A traced graph holds this rank's offsets, and ranks share a cache. ``rank`` parts them."""
+    return getattr(importlib.import_module(f"{package}.dtensor"), name)(**fields)
 
 
-private.mark_cacheable(shard)
-
-
-def coordinates(tensors: Sequence[Tensor]) -> str:
-    return str([x.device_mesh.get_coordinate() for x in tensors if isinstance(x, DTensor)])
+private.mark_cacheable(_run_rule)
 
 
 class Mesh:
-    """The mesh that all of ``data`` is on. Plain positions, offsets or ``tables`` are whole."""
+    """The mesh that a call is on. Plain positions, offsets, ``cos`` and ``sin`` are whole."""
 
-    def __init__(
-        self, data: dict[str, Tensor | None], args: PositionArgs, **tables: Tensor | None
-    ) -> None:
-        named = data | tables | {"positions": args.positions, "offset": args.offsets}
+    def __init__(self, args: Arguments) -> None:
+        named = args.tensors()
         first, mesh = next((n, x.device_mesh) for n, x in named.items() if isinstance(x, DTensor))
         for name, x in named.items():
             if isinstance(x, DTensor):
                 if x.device_mesh != mesh:
                     raise ValueError(f"{name} must be on {mesh}, like {first}, got {x.device_mesh}")
-            elif x is not None and name in data:
+            elif name not in _MAY_BE_WHOLE:
                 # It could be the whole or this rank's part, and a wrong guess would go unnoticed.
                 raise TypeError(f"{name} must be a DTensor, like {first}, got {type(x).__name__}")
         self._mesh = mesh

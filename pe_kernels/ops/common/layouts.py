@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from pe_kernels.core.symbols import at_least_one, holds
@@ -56,3 +57,11 @@ def in_order_of(x: Tensor, y: Tensor) -> Tensor:
     if order == sorted(order):
         return y.contiguous()
     return y.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
+
+
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """For tensors of one dtype. The CPU's autocast refuses a half dtype that is not its own."""
+    if tensors[0].is_cpu and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat(list(tensors), dim)
+    return torch.cat(list(tensors), dim)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pe_kernels.core.spec import NONE
+from pe_kernels.core.spec import NONE, field
 from pe_kernels.core.symbols import always_holds
 from pe_kernels.ops.common import layouts
 from pe_kernels.ops.common.rows import RowArgs
@@ -41,16 +41,27 @@ class MergedHeads:
         return layouts.in_order_of(self._x, y)
 
 
-def flatten_ids(ids: Tensor, args: RowArgs) -> dict[str, Any] | None:
-    """Arguments for the same tokens in the same order, in two dims. None if there is no need."""
+def ids_fit(ids: Tensor, args: RowArgs) -> bool:
+    """Whether the C++ ops take these ids, with their positions and token numbers, as they are."""
+    if args.token_numbers is not None or not 0 < ids.dim() < MAX_DIMS:
+        return False
+    if args.positions is None or args.positions.dim() <= 2:
+        return True
+    return args.positions.dim() == 3 and field(args.spec, "num_axes") is not None
+
+
+def flatten_ids(ids: Tensor, args: RowArgs) -> dict[str, Any]:
+    """Arguments for the same tokens in the same order, in a form that the C++ ops take."""
     where = Tokens.of_ids(ids, args)
+    place: dict[str, Any]
     if 0 < ids.dim() < MAX_DIMS and len(where.position_dims()) <= 2:
-        return None
-    if args.spec == NONE:
+        place = {}
+    elif args.spec == NONE:
         ids, place = ids.reshape(-1, 1), {"offsets": None, "seq_dim": 1}
     elif where.seq == ids.dim() - 1 and not where.vary_by_row() and len(where.position_dims()) <= 2:
         ids, place = ids.flatten(0, -2), {"seq_dim": 1}
     else:
         ids, place = ids.reshape(-1, 1), where.one_by_one(ids.device).as_arguments()
-    numbers = None if args.token_numbers is None else args.token_numbers.reshape(ids.shape)
-    return {"ids": ids, "token_numbers": numbers, **place}
+    if args.token_numbers is not None:
+        place["token_numbers"] = args.token_numbers.reshape(ids.shape).contiguous()
+    return {"ids": ids, **place}

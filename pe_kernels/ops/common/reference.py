@@ -10,16 +10,12 @@ from torch.nn import functional
 from pe_kernels.core import checks, private, symbols
 from pe_kernels.core.spec import Spec
 from pe_kernels.ops.common import constants
+from pe_kernels.ops.common.arguments import working_dtype
 from pe_kernels.ops.common.tokens import Tokens
 
 _NO_ROW = 2**62
 
 CosSin = tuple[Tensor, Tensor]  # with an entry for each pair
-
-
-def working_dtype(*tensors: Tensor | None) -> torch.dtype:
-    double = any(x is not None and x.dtype == torch.float64 for x in tensors)
-    return torch.float64 if double else torch.float32
 
 
 def split(tokens: Tokens, work: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -82,6 +78,11 @@ def unpair(x: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     return x.select(dim, 0), x.select(dim, 1)
 
 
+def join_pairs(u: Tensor, v: Tensor, layout: str) -> Tensor:
+    pairs = torch.stack((u, v), -2 if layout == "half" else -1)
+    return pairs.reshape(*u.shape[:-1], 2 * u.shape[-1])
+
+
 def rotate_pairs(x: Tensor, first: CosSin, second: CosSin, spec: Spec, inverse: bool) -> Tensor:
     """Each pair has angles for its ``first`` and ``second`` channel. The inverse transposes."""
     tables = (first[0], -second[1], second[0], -first[1]) if inverse else (*first, *second)
@@ -91,10 +92,7 @@ def rotate_pairs(x: Tensor, first: CosSin, second: CosSin, spec: Spec, inverse: 
         if layout != "copy":
             u, v = unpair(part, layout)
             cos_u, sin_u, cos_v, sin_v = (t.narrow(-1, first_freq, width // 2) for t in tables)
-            rotated = (u * cos_u - v * sin_u, v * cos_v + u * sin_v)
-            part = torch.stack(rotated, -2 if layout == "half" else -1).reshape(
-                *u.shape[:-1], width
-            )
+            part = join_pairs(u * cos_u - v * sin_u, v * cos_v + u * sin_v, layout)
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

@@ -1,34 +1,40 @@
 """Where the tokens of a call are: the arguments that every op with positions takes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pe_kernels.core import checks, symbols
-from pe_kernels.core.checks import INT64_MAX, INT64_MIN
-from pe_kernels.core.spec import field, parse
-
-SCHEMA = "Tensor? positions, Tensor? offsets, SymInt offset, str spec, int? seq_dim"
+from pe_kernels.core.spec import NONE, field, parse
+from pe_kernels.ops.common.arguments import Arguments, SymInt
 
 
-class PositionArgs(Protocol):
-    @property
-    def positions(self) -> Tensor | None: ...
-    @property
-    def offsets(self) -> Tensor | None:
-        """A user's ``offset``, if that is a tensor."""
+@dataclass(kw_only=True)
+class PositionArgs(Arguments):
+    positions: Tensor | None = None
+    offsets: Tensor | None = None  # a user's ``offset``, if that is a tensor
+    offset: SymInt = 0
+    spec: str = NONE  # the encoding, as ``core/spec.py`` writes it
+    seq_dim: int | None = None
 
-    @property
-    def offset(self) -> int: ...
-    @property
-    def spec(self) -> str:
-        """The encoding, as ``core/spec.py`` writes it."""
-
-    @property
-    def seq_dim(self) -> int | None: ...
+    def set_positions(self, x: Tensor, positions: Any, offset: Any, seq_dim: Any) -> None:
+        """From a user's arguments for the input ``x``, whose types it checks."""
+        if positions is not None:
+            self.positions = checks.tensor("positions", positions)
+        if seq_dim is not None:
+            self.seq_dim = checks.integer("seq_dim", seq_dim)
+        if type(offset) is int:
+            self.offset = checks.integer("offset", offset)
+        elif isinstance(offset, Tensor):
+            self.offsets = offset
+        elif is_dynamo_compiling() and symbols.is_numpy_scalar(offset):  # a tensor, to Dynamo
+            self.offsets = torch.as_tensor(offset).to(x.device)
+        else:
+            self.offset = checks.integer("offset", offset)
 
 
 class Tokens(NamedTuple):
@@ -93,7 +99,8 @@ class Tokens(NamedTuple):
         positions = positions.expand(*self.shape, -1).reshape(-1, 1, *tail)
         if offsets is not None:
             offsets = offsets.expand(*self.shape, 1).reshape(-1)
-        return Tokens((positions.shape[0], 1), 1, positions, offsets, self.offset, self.axes)
+        shape = (positions.shape[0], 1)
+        return self._replace(shape=shape, seq=1, positions=positions, offsets=offsets)
 
     def integers(self, device: torch.device) -> Tensor:
         """Each token's integer position, broadcastable against ``shape``."""
@@ -112,7 +119,7 @@ class Tokens(NamedTuple):
 
     def check_sizes(self, per_token: bool = False) -> None:
         """``per_token`` also allows positions of the whole ``shape``."""
-        shape, seq, positions, offsets, _, axes = self
+        shape, seq, positions, offsets = self.shape, self.seq, self.positions, self.offsets
         batch = shape[self.batch] if len(shape) > 1 else 1
         if positions is not None:
             length = shape[seq]
@@ -121,15 +128,18 @@ class Tokens(NamedTuple):
                 allowed += [(1, length), (batch, length)] if seq else [(length, 1), (length, batch)]
             if per_token and len(shape) > 2:
                 allowed.append(tuple(shape))
-            if axes is not None:
-                allowed = [(*each, axes) for each in allowed]
+            if self.axes is not None:
+                allowed = [(*each, self.axes) for each in allowed]
             given = positions.shape
             for each in allowed:
                 if not symbols.differ(each, given):
                     break
             else:
                 shapes = " or ".join(dict.fromkeys(map(str, allowed)))
-                raise ValueError(f"positions must have shape {shapes}, got {tuple(given)}")
+                message = f"positions must have shape {shapes}, got {tuple(given)}"
+                if len(shape) == 2 and seq == 1 and not symbols.differ(given[:1], shape[:1]):
+                    message += "; for packed (tokens, heads, channels) input, pass seq_dim=0"
+                raise ValueError(message)
         if offsets is not None:
             count = offsets.numel()
             if offsets.dim() > 1 or symbols.holds((count != 1) & (count != batch)):
@@ -149,24 +159,6 @@ class Tokens(NamedTuple):
         return bool(
             self.positions is not None and len(dims) > 1 and self.positions.shape[self.batch] != 1
         )
-
-
-def from_user(
-    x: Tensor, positions: Tensor | None, offset: Any, seq_dim: int | None
-) -> tuple[Tensor | None, int, int | None]:
-    """Checks the types of what a user passed, and gives ``offsets``, ``offset`` and ``seq_dim``."""
-    offsets = None
-    if type(offset) is not int and isinstance(offset, Tensor):
-        offsets, offset = offset, 0
-    elif (is_traced := is_dynamo_compiling()) and symbols.is_numpy_scalar(offset):
-        offsets, offset = torch.as_tensor(offset).to(x.device), 0  # it is a tensor, to Dynamo
-    elif type(offset) is not int or is_traced or not INT64_MIN <= offset <= INT64_MAX:
-        offset = checks.integer("offset", offset)
-    if positions is not None and type(positions) is not Tensor:
-        checks.tensor("positions", positions)
-    if seq_dim is not None and (type(seq_dim) is not int or not -4 <= seq_dim <= 4):
-        seq_dim = checks.integer("seq_dim", seq_dim)
-    return offsets, offset, seq_dim
 
 
 def check_seq_dim(name: str, source: Tensor, seq_dim: int | None, has_channels: bool) -> None:

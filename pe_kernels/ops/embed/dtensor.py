@@ -5,42 +5,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pe_kernels.core.spec import NONE
 from pe_kernels.ops.common.dtensor import Mesh, Split
+from pe_kernels.ops.common.rows import NO_ENCODING
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.embed.schema import EmbedArgs
+from pe_kernels.ops.embed.op import EMBED
+from pe_kernels.ops.embed.schema import EmbedArgs, check
+
+_embed = EMBED.call_python_op
 
 
-def embed(*values: Any) -> Tensor:
-    args = EmbedArgs(*values)
-    mesh = Mesh(args.data(), args)
-    args.check()  # on global shapes, so that every rank raises alike
+def embed(**fields: Any) -> Tensor:
+    args = EmbedArgs(**fields)
+    mesh = Mesh(args)
+    check(args)  # on global shapes, so that every rank raises alike
     if args.sparse and args.weight.requires_grad and torch.is_grad_enabled():
         raise ValueError("sparse must be False to train a DTensor weight, got True")
     tokens = Tokens.of_ids(args.ids, args)
     split = mesh.split(args.ids, tokens)
     if mesh.holds_nothing:
         return _wrap(mesh.unwrap(args.weight).clone(), args, mesh, split)
-    local = args._replace(**mesh.localize_rows(args, args.table, tokens, split))
+    local = args.replace(**mesh.localize_rows(args, args.table, tokens, split))
     ids = mesh.local(args.ids, split, range(args.ids.dim()))
     if all(dim is None for dim in mesh.shards(args.weight, (0, 1))):
-        y = _embed(local._replace(ids=ids, weight=mesh.local(args.weight, split, ())))
+        y = _embed(local.replace(ids=ids, weight=mesh.local(args.weight, split, ())))
         return _wrap(y, args, mesh, split)
     # Whole rows first, so that each is encoded once. They then serve as a weight, in order.
     rows = mesh.local(_look_up_shards(args, mesh, split), split, range(ids.dim()))
     order = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
     weight = rows.reshape(ids.numel(), rows.shape[-1])
-    local = local._replace(ids=order, weight=weight, padding_idx=None)
+    local = local.replace(ids=order, weight=weight, padding_idx=None)
     y = _embed(local)
     if args.unencoded_id is not None:
-        plain = _embed(local._replace(spec=NONE, table=None, positions=None, offsets=None))
+        plain = _embed(local.replace(table=None, **NO_ENCODING))
         y = torch.where((ids == args.unencoded_id).unsqueeze(-1), plain, y)
     return _wrap(y, args, mesh, split)
-
-
-def _embed(args: EmbedArgs) -> Tensor:
-    y: Tensor = torch.ops.pe_kernels.embed.default(*args)
-    return y
 
 
 def _wrap(y: Tensor, args: EmbedArgs, mesh: Mesh, split: Split) -> Tensor:
@@ -68,9 +66,9 @@ def _look_up_shards(args: EmbedArgs, mesh: Mesh, split: Split) -> Tensor:
     if 0 not in parts:
         return _wrap(_embed(lookup), args, mesh, joint)
     # Looking the zeros up checks every id against the whole vocabulary, on every rank.
-    zeros = _embed(lookup._replace(weight=weight.new_zeros(1).expand(size, 1), padding_idx=None))
+    zeros = _embed(lookup.replace(weight=weight.new_zeros(1).expand(size, 1), padding_idx=None))
     if held == 0:
         weight = torch.cat((weight, weight.new_zeros(1, weight.shape[1])))
     mine = (ids >= start) & (ids < start + held)
-    rows = _embed(lookup._replace(ids=torch.where(mine, ids - start, 0), weight=weight))
+    rows = _embed(lookup.replace(ids=torch.where(mine, ids - start, 0), weight=weight))
     return _wrap(torch.where(mine.unsqueeze(-1), rows, zeros), args, mesh, joint)

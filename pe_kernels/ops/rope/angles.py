@@ -1,7 +1,6 @@
 """Angles that come as tensors, a table or learned frequencies: how they line up with the inputs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,26 +8,19 @@ from torch import Tensor
 from pe_kernels.core import checks, symbols
 from pe_kernels.core.spec import MAX_NORM_CHANNELS, parse
 from pe_kernels.ops.common.tokens import Tokens
-
-if TYPE_CHECKING:
-    from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.ops.rope.schema import RopeCall
 
 
-def table_broadcasts(args: "RopeArgs") -> bool:
-    """Whether there is a table with the rank of the inputs. It needs no ``seq_dim``."""
-    return args.cos is not None and args.cos.dim() == args.q.dim()
-
-
-def table_dims(args: "RopeArgs") -> Sequence[int]:
+def table_dims(args: RopeCall) -> Sequence[int]:
     """The dims of the inputs that the dims of the table stand for, but for its last."""
     assert args.cos is not None
-    if table_broadcasts(args):
+    if args.table_broadcasts():
         return range(args.q.dim() - 1)
     seq = Tokens.of_rows(args.q, args).seq
     return (seq,) if args.cos.dim() == 2 else (0, seq or 1)
 
 
-def spread_table(args: "RopeArgs", table: Tensor) -> Tensor:
+def spread_table(args: RopeCall, table: Tensor) -> Tensor:
     """``cos`` or ``sin``, as a view that broadcasts against the inputs."""
     dims = table_dims(args)
     for dim in range(args.q.dim() - 1):
@@ -41,26 +33,26 @@ def frequency_heads(frequencies: Tensor) -> int:
     return frequencies.shape[-2] if frequencies.dim() > 1 else 1
 
 
-def head_dim(args: "RopeArgs") -> int:
+def head_dim(args: RopeCall) -> int:
     """Of four dims, the one that is neither batch, sequence nor channels."""
     return 1 if Tokens.of_rows(args.q, args).seq == 2 else 2
 
 
-def frequency_head_dim(args: "RopeArgs") -> int | None:
+def frequency_head_dim(args: RopeCall) -> int | None:
     """The dim of the inputs that the heads of the frequencies serve, if there is one."""
     if Tokens.of_rows(args.q, args).is_packed():
         return 1
     return head_dim(args) if args.q.dim() == 4 else None
 
 
-def check_sources(args: "RopeArgs") -> None:
+def check_sources(args: RopeCall) -> None:
     source = parse(args.spec).source
     for name, own in (("cos", "table"), ("sin", "table"), ("frequencies", "frequencies")):
         if (getattr(args, name) is not None) != (source == own):
             raise ValueError(f"{name} must be given exactly when spec has source={own}")
 
 
-def check(args: "RopeArgs") -> None:
+def check(args: RopeCall) -> None:
     """For inputs that have been checked."""
     if args.cos is not None and args.sin is not None:
         _check_table(args, args.cos, args.sin)
@@ -68,7 +60,7 @@ def check(args: "RopeArgs") -> None:
         _check_frequencies(args, args.frequencies)
 
 
-def check_no_positions(args: "RopeArgs") -> None:
+def check_no_positions(args: RopeCall) -> None:
     for name, is_given in (
         ("positions", args.positions is not None),
         ("offset", args.offsets is not None or symbols.holds(args.offset != 0)),
@@ -79,7 +71,7 @@ def check_no_positions(args: "RopeArgs") -> None:
             )
 
 
-def _check_table(args: "RopeArgs", cos: Tensor, sin: Tensor) -> None:
+def _check_table(args: RopeCall, cos: Tensor, sin: Tensor) -> None:
     checks.operand("cos", cos, checks.FLOATS, args.q.device)
     checks.operand("sin", sin, checks.FLOATS, args.q.device)
     if symbols.differ(cos.shape, sin.shape):
@@ -101,17 +93,17 @@ def _check_table(args: "RopeArgs", cos: Tensor, sin: Tensor) -> None:
             )
 
 
-def _table_fits(args: "RopeArgs", cos: Tensor, shape: Sequence[int]) -> bool:
+def _table_fits(args: RopeCall, cos: Tensor, shape: Sequence[int]) -> bool:
     if cos.dim() not in (2, 3, len(shape)) or cos.dim() > len(shape):
         return False
-    whole = None if table_broadcasts(args) else Tokens.of_rows(args.q, args).seq
+    whole = None if args.table_broadcasts() else Tokens.of_rows(args.q, args).seq
     return not any(
         symbols.holds(size != shape[dim]) and (dim == whole or symbols.holds(size != 1))
         for size, dim in zip(cos.shape, table_dims(args), strict=False)
     )
 
 
-def _check_frequencies(args: "RopeArgs", frequencies: Tensor) -> None:
+def _check_frequencies(args: RopeCall, frequencies: Tensor) -> None:
     if frequencies.dtype in (torch.bfloat16, torch.float16):
         raise TypeError(
             f"frequencies must be float32, got {frequencies.dtype}, which has lost the angles at "

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -11,12 +10,45 @@ from pe_kernels.core.spec import MAX_NORM_CHANNELS, NONE, parse
 from pe_kernels.ops.common import tokens
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import angles, overlap
+from pe_kernels.ops.rope.schema import (
+    GRADIENTS,
+    RopeArgs,
+    RopeBackwardArgs,
+    RopeCall,
+    RopeOutArgs,
+    sources,
+)
 
-if TYPE_CHECKING:
-    from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs
+
+def rope(args: RopeArgs) -> None:
+    _check_inputs(args)
+    if args.inverse and (args.norm or args.key_heads):
+        raise ValueError("inverse must be False with a norm or with key_heads, got True")
 
 
-def forward(args: "RopeArgs") -> None:
+def rope_out(args: RopeOutArgs) -> None:
+    rope(args)
+    outputs(args.outputs(), args.output_shapes(), args.q)
+
+
+def rope_backward(args: RopeBackwardArgs) -> None:
+    _check_inputs(args)
+    _check_gradients(args)
+    wanted = args.wanted()
+    used = [sources(args.key_heads > 0)[name] for name, x in args.grads().items() if x is not None]
+    if (
+        len(args.output_mask) != len(GRADIENTS)
+        or any(getattr(args, name) is None for name in wanted)
+        or any(wanted.isdisjoint(inputs) for inputs in used)
+        or not wanted <= {"frequencies"}.union(*used)
+    ):
+        raise ValueError(
+            "output_mask must ask for a gradient that each input has a part in, and for no "
+            f"other, in the order {', '.join(GRADIENTS)}, got {args.output_mask}"
+        )
+
+
+def _check_inputs(args: RopeCall) -> None:
     spec, name, q = parse(args.spec), args.name, args.q
     if spec.kind != "rotary" and not ((args.norm or args.key_heads) and spec.kind == "none"):
         raise ValueError(
@@ -60,7 +92,7 @@ def outputs(named: Mapping[str, Tensor], shapes: Sequence[tuple[int, ...]], like
         overlap.check_strides(name, out)
 
 
-def gradients(args: "RopeBackwardArgs") -> None:
+def _check_gradients(args: RopeBackwardArgs) -> None:
     if args.key_heads:
         if all(each is None for each in args.grads().values()):
             raise ValueError("q_grad, k_grad or v_grad must be given, got none of them")
@@ -70,21 +102,21 @@ def gradients(args: "RopeBackwardArgs") -> None:
         raise ValueError("v_grad must be None without key_heads, got a tensor")
     elif not args.norm and args.frequencies is None:
         raise ValueError("norm must be True without frequencies or key_heads, got False")
-    for (name, grad), shape in zip(args.grads().items(), args.rope.output_shapes(), strict=False):
+    for (name, grad), shape in zip(args.grads().items(), args.output_shapes(), strict=False):
         if grad is not None:
-            checks.operand(name, grad, (args.q.dtype,), args.q.device)
+            checks.operand(f"{name}_grad", grad, (args.q.dtype,), args.q.device)
             if symbols.differ(grad.shape, shape):
                 raise ValueError(
-                    f"{name} must have the shape of {name[0]}, {shape}, got {tuple(grad.shape)}"
+                    f"{name}_grad must have the shape of {name}, {shape}, got {tuple(grad.shape)}"
                 )
 
 
-def _check_projection(args: "RopeArgs") -> None:
+def _check_projection(args: RopeCall) -> None:
     shape, key_heads = tuple(args.q.shape), args.key_heads
-    if len(shape) != 4 or args.seq_dim not in (0, 1) or args.k is not None or args.inverse:
+    if len(shape) != 4 or args.seq_dim not in (0, 1) or args.k is not None:
         raise ValueError(
-            "with key_heads, qkv must have four dims and a seq_dim of 0 or 1, and come with no k "
-            f"and no inverse, got shape {shape} and seq_dim={args.seq_dim}"
+            "with key_heads, qkv must have four dims and a seq_dim of 0 or 1, and come with no k, "
+            f"got shape {shape} and seq_dim={args.seq_dim}"
         )
     if not 0 < 2 * key_heads < shape[2] or (args.grouped and shape[2] % key_heads != 0):
         raise ValueError(
@@ -97,7 +129,7 @@ def _check_projection(args: "RopeArgs") -> None:
         )
 
 
-def _check_k(args: "RopeArgs", name: str, k: Tensor) -> None:
+def _check_k(args: RopeCall, name: str, k: Tensor) -> None:
     """That it has the tokens of q, with any number of heads."""
     checks.operand("k", k, (args.q.dtype,), args.q.device)
     spec, where, shape = parse(args.spec), Tokens.of_rows(args.q, args), args.q.shape
@@ -116,9 +148,7 @@ def _check_k(args: "RopeArgs", name: str, k: Tensor) -> None:
     spec.check_width("k", k.shape[-1])
 
 
-def _check_norm(args: "RopeArgs") -> None:
-    if args.inverse:
-        raise ValueError("inverse must be False with a norm, got True")
+def _check_norm(args: RopeCall) -> None:
     if not 0 <= args.eps < math.inf:
         raise ValueError(f"eps must be finite and at least 0, got {args.eps}")
     if not -math.inf < args.weight_offset < math.inf:
@@ -143,7 +173,7 @@ def _check_norm(args: "RopeArgs") -> None:
 
 
 def _check_weight_per_head(
-    args: "RopeArgs", name: str, weight: Tensor, heads: int | None, width: int
+    args: RopeCall, name: str, weight: Tensor, heads: int | None, width: int
 ) -> None:
     shape = tuple(weight.shape)
     if heads is None:
@@ -158,7 +188,7 @@ def _check_weight_per_head(
         )
 
 
-def _needs_heads(what: str, args: "RopeArgs") -> ValueError:
+def _needs_heads(what: str, args: RopeCall) -> ValueError:
     return ValueError(
         f"{what} needs q with four dims and a seq_dim, to tell which dim holds the heads, got "
         f"shape {tuple(args.q.shape)} and seq_dim={args.seq_dim}. Pass packed (tokens, heads, "

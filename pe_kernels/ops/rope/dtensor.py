@@ -3,28 +3,24 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from pe_kernels.ops.common.dtensor import Mesh, Split
 from pe_kernels.ops.common.tokens import Tokens
-from pe_kernels.ops.rope import angles, joined, overlap
+from pe_kernels.ops.rope import angles, checks, joined, op, overlap
 from pe_kernels.ops.rope.schema import Input, Outputs, RopeArgs, RopeOutArgs, given, pair
 
 
-def rope(*values: Any) -> Outputs:
-    args = RopeArgs(*values)
-    mesh = Mesh(args.data(), args, cos=args.cos, sin=args.sin)
-    args.check()  # on global shapes, so that every rank raises alike
-    return pair(_rope(args, mesh)[:2])
+def rope(**fields: Any) -> Outputs:
+    return pair(split(**fields))
 
 
-def split(*values: Any) -> tuple[Tensor, ...]:
-    """``rope`` of a fused projection, with its v."""
-    args = RopeArgs(*values)
-    mesh = Mesh(args.data(), args, cos=args.cos, sin=args.sin)
-    args.check()
+def split(**fields: Any) -> tuple[Tensor, ...]:
+    """``rope``, with the v of a fused projection."""
+    args = RopeArgs(**fields)
+    mesh = Mesh(args)
+    checks.rope(args)  # on global shapes, so that every rank raises alike
     return tuple(_rope(args, mesh))
 
 
@@ -38,16 +34,15 @@ def in_whole_groups(qkv: Any, groups: int) -> Tensor:
     return qkv.redistribute(qkv.device_mesh, placements)
 
 
-def rope_out(*values: Any) -> None:
+def rope_out(**fields: Any) -> None:
     """Shards may have to be rearranged, so the results are computed first and copied."""
-    args = RopeOutArgs(*values)
-    mesh = Mesh({**args.rope.data(), **args.outputs()}, args, cos=args.cos, sin=args.sin)
-    args.check()
-    overlap.refuse_gradient(args.named_tensors())
-    data = {**args.outputs(), **args.rope.data()}
-    local = {name: mesh.unwrap(x) for name, x in data.items() if x is not None}
+    args = RopeOutArgs(**fields)
+    mesh = Mesh(args)
+    checks.rope_out(args)
+    overlap.refuse_gradient(args.tensors())
+    local = {name: x.to_local() for name, x in args.tensors().items() if isinstance(x, DTensor)}
     overlap.check_traced(local, len(args.out))
-    for out, y in zip(args.out, _rope(args.rope, mesh), strict=True):
+    for out, y in zip(args.out, _rope(args.as_forward(), mesh), strict=True):
         out.copy_(y)
 
 
@@ -70,21 +65,19 @@ def _rope(args: RopeArgs, mesh: Mesh) -> list[Tensor]:
         local = mesh.localize(Tokens.of_rows(args.q, args), whole)
     else:
         # Along a dim of 1 that broadcasts, every rank takes the whole.
-        seq = None if angles.table_broadcasts(args) else Tokens.of_rows(args.q, args).seq
+        seq = None if args.table_broadcasts() else Tokens.of_rows(args.q, args).seq
         sizes = zip(angles.table_dims(args), args.cos.shape, strict=False)
         dims = [dim if size != 1 or dim == seq else None for dim, size in sizes]
         local = {"cos": mesh.local(args.cos, whole, dims), "sin": mesh.local(args.sin, whole, dims)}
     if args.frequencies is not None:
         local["frequencies"] = _local_frequencies(args, args.frequencies, mesh, whole)
-    for name, each in zip("qk", inputs, strict=False):
-        if getattr(args, name) is not None:
+    for each in inputs:
+        if getattr(args, name := each.field) is not None:
             local[name] = mesh.local(each.x, whole, range(each.x.dim()))
         local[f"{name}_weight"] = _local_parameter(each, each.weight, heads, mesh, whole)
         local[f"{name}_bias"] = _local_parameter(each, each.bias, heads, mesh, whole)
-    own = args._replace(**local, key_heads=args.key_heads // mesh.count_shards(whole, heads))
-    outputs = (
-        joined.run([own]) if args.key_heads else given(torch.ops.pe_kernels.rope.default(*own))
-    )
+    own = args.replace(**local, key_heads=args.key_heads // mesh.count_shards(whole, heads))
+    outputs = joined.run([own]) if args.key_heads else given(op.ROPE.call_python_op(own))
     wrapped = [
         mesh.wrap_like(y, whole, x, shape)
         for y, x, shape in zip(outputs, sources, shapes, strict=True)

@@ -12,8 +12,8 @@ from pe_kernels.ops.rope.schema import RopeArgs
 
 # Dynamo records one call, which AOTAutograd then traces through, with its gradient.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def run(*calls: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    return joined.run([RopeArgs(*each) for each in calls])
+def run(*calls: dict[str, Any]) -> tuple[Tensor, ...]:
+    return joined.run([RopeArgs(**fields) for fields in calls])
 
 
 private.mark_cacheable(run)

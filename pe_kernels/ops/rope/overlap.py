@@ -10,8 +10,7 @@ from pe_kernels.ops.common import layouts
 from pe_kernels.ops.rope import footprints
 from pe_kernels.ops.rope.footprints import Footprint
 
-# By the names that errors use. The outputs come first, and then their inputs, in the same order.
-Named = Mapping[str, Tensor | None]
+Named = Mapping[str, Tensor]  # by the names that errors use, with the outputs first
 
 # Torch 2.11 has only the way that copies a lazy clone.
 _address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
@@ -19,7 +18,7 @@ _address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.dat
 
 def refuse_gradient(named: Named) -> None:
     for name, x in named.items() if torch.is_grad_enabled() else ():
-        if x is not None and x.requires_grad:
+        if x.requires_grad:
             raise ValueError(
                 f"out must be None in a call that needs a gradient, got {name} that requires one; "
                 "use torch.no_grad()"
@@ -38,45 +37,42 @@ def check_strides(name: str, out: Tensor) -> None:
         )
 
 
-def check(named: Named, outputs: int) -> list[bool]:
-    """Refuses overlap among real tensors. Returns, for each output, whether it is its input."""
-    given = {name: x for name, x in named.items() if x is not None}
-    for out in list(given.values())[:outputs]:
+def check(named: Named, outputs: int) -> None:
+    """Refuses overlap among real tensors, except that an output may be its own input."""
+    for out in list(named.values())[:outputs]:
         out.data_ptr()  # gives a lazy clone memory of its own, before addresses are compared
-    return _check(given, [_address(x) for x in given.values()], outputs)
+    _check(named, [_address(x) for x in named.values()], outputs)
 
 
 def check_traced(named: Named, outputs: int) -> None:
     """For tensors that may have no address. It goes by the sizes at hand, and adds no guard."""
-    given = {name: x for name, x in named.items() if x is not None}
-    if any(map(private.may_be_transformed, given.values())):
+    if any(map(private.may_be_transformed, named.values())):
         return  # the reference reads everything before it writes
-    storages = [x.untyped_storage() for x in given.values()]
+    storages = [x.untyped_storage() for x in named.values()]
     addresses = []
-    for n, x in enumerate(given.values()):
+    for n, x in enumerate(named.values()):
         first_user = next(i for i, each in enumerate(storages) if each is storages[n])
         start = symbols.example(x.storage_offset())
         addresses.append(n << 64 if start is None else (first_user << 64) + start * x.itemsize)
-    _check(given, addresses, outputs)
+    _check(named, addresses, outputs)
 
 
-def _check(given: dict[str, Tensor], addresses: list[int], outputs: int) -> list[bool]:
-    names, found = list(given), [_footprint(x) for x in given.values()]
-    in_place = [False] * outputs
+def _check(named: Named, addresses: list[int], outputs: int) -> None:
+    names, found = list(named), [_footprint(x) for x in named.values()]
+    inputs = [name for name in ("x", "q", "k") if name in named]
     for i, out in enumerate(found[:outputs]):
+        own = inputs[i] if i < len(inputs) else None
         for j, other in enumerate(found):
             if j <= i or out is None or other is None:
                 continue
             distance = addresses[j] - addresses[i]
-            own = next((x for x in names[i + outputs :][:1] if x in ("x", "q", "k")), None)
             if names[j] == own and distance == 0 and out == other:
-                in_place[i] = True
-            elif -other.size < distance < out.size and footprints.overlap(out, other, distance):
+                continue
+            if -other.size < distance < out.size and footprints.overlap(out, other, distance):
                 raise ValueError(
                     f"{names[i]} must {f'be {own} itself or ' if own else ''}overlap no other "
                     f"argument, got one that overlaps {names[j]}"
                 )
-    return in_place
 
 
 def _footprint(x: Tensor) -> Footprint | None:

@@ -11,14 +11,14 @@ from pe_kernels.ops.common import reference
 from pe_kernels.ops.common.reference import CosSin
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import angles
-from pe_kernels.ops.rope.schema import RopeArgs
+from pe_kernels.ops.rope.schema import RopeCall
 
 _DIGIT_BITS = 20  # few enough for float32 to hold a digit's product with a fraction
 _LOWEST_PLACE = -80  # what lies below adds nothing to a phase increment
 _GUARD_BITS = 24
 
 
-def of_table(args: RopeArgs, cos: Tensor, sin: Tensor) -> tuple[CosSin, CosSin]:
+def of_table(args: RopeCall, cos: Tensor, sin: Tensor) -> tuple[CosSin, CosSin]:
     """For the first channel of each pair, and for the second."""
     spec = parse(args.spec)
     cos, sin = (angles.spread_table(args, each.to(args.working_dtype)) for each in (cos, sin))
@@ -29,7 +29,25 @@ def of_table(args: RopeArgs, cos: Tensor, sin: Tensor) -> tuple[CosSin, CosSin]:
     return (cos_u, sin_u), (cos_v, sin_v)
 
 
-def of_frequencies(args: RopeArgs, frequencies: Tensor) -> CosSin:
+def table_gradients(args: RopeCall, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Of ``cos`` and ``sin``, for one input of the rotation and the gradient of its output."""
+    assert args.cos is not None
+    spec, shape = parse(args.spec), angles.spread_table(args, args.cos).shape[:-1]
+    layout = spec.blocks[0].layout
+    if spec.start is not None:
+        x, grad = x.narrow(-1, spec.start, spec.dim), grad.narrow(-1, spec.start, spec.dim)
+    (u, v), (grad_u, grad_v) = reference.unpair(x, layout), reference.unpair(grad, layout)
+    of_cos = (grad * x).sum_to_size(*shape, spec.dim)
+    of_first_sin = -(grad_u * v).sum_to_size(*shape, spec.dim // 2)
+    of_second_sin = (grad_v * u).sum_to_size(*shape, spec.dim // 2)
+    if args.cos.shape[-1] == spec.dim:
+        of_sin = reference.join_pairs(of_first_sin, of_second_sin, layout)
+    else:
+        of_cos, of_sin = torch.add(*reference.unpair(of_cos, layout)), of_first_sin + of_second_sin
+    return of_cos.reshape(args.cos.shape), of_sin.reshape(args.cos.shape)
+
+
+def of_frequencies(args: RopeCall, frequencies: Tensor) -> CosSin:
     """They broadcast against the inputs, but for having the heads of the frequencies."""
     work, gain = args.working_dtype, parse(args.spec).blocks[0].gain
     whole, fraction = reference.split(Tokens.of_rows(args.q, args), work, args.q.device)
@@ -44,14 +62,14 @@ def of_frequencies(args: RopeArgs, frequencies: Tensor) -> CosSin:
     return gain * angle.cos(), gain * angle.sin()
 
 
-def repeat_heads(args: RopeArgs, values: Tensor, x: Tensor) -> Tensor:
+def repeat_heads(args: RopeCall, values: Tensor, x: Tensor) -> Tensor:
     """A result of ``of_frequencies``, with each head repeated for those of ``x`` that it serves."""
     if (dim := _dim_of_heads(args)) is None or values.shape[dim] == 0:
         return values
     return values.repeat_interleave(x.shape[dim] // values.shape[dim], dim)
 
 
-def frequency_gradient(args: RopeArgs, frequencies: Tensor, of_angles: Tensor) -> Tensor:
+def frequency_gradient(args: RopeCall, frequencies: Tensor, of_angles: Tensor) -> Tensor:
     """From the gradient of each angle of one input."""
     whole, fraction = reference.split(Tokens.of_rows(args.q, args), of_angles.dtype, args.q.device)
     dim, heads, sums = _dim_of_heads(args), angles.frequency_heads(frequencies), []
@@ -63,7 +81,7 @@ def frequency_gradient(args: RopeArgs, frequencies: Tensor, of_angles: Tensor) -
     return torch.stack(sums).reshape(frequencies.shape)
 
 
-def _dim_of_heads(args: RopeArgs) -> int | None:
+def _dim_of_heads(args: RopeCall) -> int | None:
     """None if all heads share their frequencies."""
     assert args.frequencies is not None
     return (
@@ -71,7 +89,7 @@ def _dim_of_heads(args: RopeArgs) -> int | None:
     )
 
 
-def _by_axis(args: RopeArgs, values: Tensor) -> tuple[Tensor, ...]:
+def _by_axis(args: RopeCall, values: Tensor) -> tuple[Tensor, ...]:
     """For ``values`` shaped like the frequencies. Each result has the rank of the inputs."""
     shape = [*[1] * (args.q.dim() - 1), values.shape[-1]]
     if (dim := _dim_of_heads(args)) is not None:

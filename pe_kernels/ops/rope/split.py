@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pe_kernels.core import checks, modules, symbols
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.core.spec import MAX_NORM_CHANNELS
 from pe_kernels.ops.common import tokens
-from pe_kernels.ops.rope import angles, joined, op, streams
+from pe_kernels.ops.rope import angles, streams
+from pe_kernels.ops.rope.call import Angles, Norm
 from pe_kernels.ops.rope.schema import RopeArgs
 
 Heads = int | Sequence[int]
@@ -41,7 +43,7 @@ def by_head(qkv: Tensor, heads: Heads, grouped: bool) -> Tensor:
             f"qkv must have a sequence, and then a multiple of {queries} + 2 * {keys} = {count} "
             f"channels for heads={heads}, got shape {tuple(qkv.shape)}"
         )
-    if modules.is_dtensor(qkv):
+    if private.is_dtensor(qkv):
         from pe_kernels.ops.rope import dtensor
 
         qkv = dtensor.in_whole_groups(qkv, keys if grouped else 1)
@@ -77,21 +79,30 @@ def sequence_dim(x: Tensor, seq_dim: int | None, of_encoding: int | None) -> int
 
 
 @fx.wrap
-def rope(
-    qkv: Sequence[Tensor], heads: Heads, grouped: bool, spec: str, positions: Tensor | None,
-    offset: int | Tensor, seq: int, norm: op.Norm, angles: op.Angles | None,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """For results of ``by_head``. FX records it as one node."""
-    calls = streams.from_user("qkv", qkv, None, spec, positions, offset, seq, norm, angles)
-    keys = _counts(heads, grouped)[1]
-    calls = [
-        x._replace(key_heads=keys, grouped=bool(grouped)) for x in streams.placed("qkv", calls)
-    ]
+def split(
+    qkv: Sequence[Tensor],
+    heads: Heads,
+    grouped: bool,
+    spec: str,
+    *,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq: int,
+    norm: Norm,
+    angles: Angles | None = None,
+) -> tuple[Tensor, ...]:
+    """q, k and v, for results of ``by_head``."""
+    calls = streams.calls_for("qkv", qkv, None, spec, norm, angles)
+    _, keys = _counts(heads, grouped)
+    for call in calls:
+        call.set_positions(call.q, positions, offset, seq)
+        call.key_heads, call.grouped = keys, bool(grouped)
+    calls = streams.placed("qkv", calls)
     x = qkv[0]
     if x.dim() == 4:
-        return joined.run(calls)
+        return streams.run(calls)
     others = [size for dim, size in enumerate(x.shape[:-2]) if dim != seq]
-    outputs = joined.run([_in_four_dims(call, seq, others) for call in calls])
+    outputs = streams.run([_in_four_dims(call, seq, others) for call in calls])
     return tuple([y.view(*others, *y.shape[1:]).movedim(-3, seq) for y in outputs])
 
 
@@ -109,6 +120,7 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
         return x if symbols.always_holds(x.shape[0] == 1) else x.repeat_interleave(repeats, 0)
 
     where = tokens.Tokens.of_rows(call.q, call)
+    checks.integer("the channels of each head of qkv", call.q.shape[-1], 0, MAX_NORM_CHANNELS)
     if call.cos is not None:  # now, so that an error shows the caller's own sizes
         angles.check(call)
     changes: dict[str, Any] = {"q": merged(call.q), "seq_dim": 1}
@@ -119,8 +131,8 @@ def _in_four_dims(call: RopeArgs, seq: int, others: Sequence[int]) -> RopeArgs:
         if call.offsets is not None and call.offsets.dim():
             changes["offsets"] = by_row(call.offsets, 0)
     for name, table in (("cos", call.cos), ("sin", call.sin)):
-        if table is not None and angles.table_broadcasts(call):
+        if table is not None and call.table_broadcasts():
             changes[name] = merged(table)
         elif table is not None and table.dim() == 3:
             changes[name] = by_row(table, where.batch)
-    return call._replace(**changes)
+    return call.replace(**changes)

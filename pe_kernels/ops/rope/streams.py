@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from pe_kernels.core import checks, symbols
+from pe_kernels.core import checks, private, symbols
 from pe_kernels.core.angles import signed
 from pe_kernels.core.spec import NONE
 from pe_kernels.ops.common import tokens
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.rope import angles, joined, op, overlap
 from pe_kernels.ops.rope import checks as op_checks
-from pe_kernels.ops.rope.out import outputs_from_user
-from pe_kernels.ops.rope.schema import RopeArgs, given
+from pe_kernels.ops.rope.call import PARAMETERS, Angles, Norm, arguments, outputs
+from pe_kernels.ops.rope.schema import RopeArgs, given, name_outputs
 
 
 def listed(name: str, value: Any) -> list[Any]:
@@ -34,48 +34,84 @@ def firsts(q: Any, k: Any) -> tuple[Any, Any]:
 
 
 @fx.wrap
-def rope(
-    q: Sequence[Tensor], k: Sequence[Tensor] | None, spec: str, positions: Tensor | None,
-    offset: int | Tensor, seq_dim: int | None, out: Any, norm: op.Norm, angles: op.Angles | None,
-) -> Tensor | tuple[Tensor, ...]:  # fmt: skip
-    """``op.rope`` for lists. FX records it as one node."""
-    calls = from_user("q", q, k, spec, positions, offset, seq_dim, norm, angles)
-    results = joined.run(placed("q", calls))
+@fx.has_side_effect
+def rope_streams(
+    q: Sequence[Tensor],
+    k: Sequence[Tensor] | None,
+    spec: str,
+    *,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    seq_dim: int | None = None,
+    out: Any = None,
+    norm: Norm,
+    angles: Angles | None = None,
+) -> Any:
+    """``call.rope`` for lists."""
+    calls = calls_for("q", q, k, spec, norm, angles)
+    for call in calls:
+        call.set_positions(call.q, positions, offset, seq_dim)
+    results = run(placed("q", calls))
     if out is not None:
-        results = _copied(results, outputs_from_user(out, k is not None), calls)
+        results = _copied(results, outputs(out, k is not None), calls)
     return results[0] if k is None else results
 
 
-def from_user(
-    name: str, q: Sequence[Tensor], k: Sequence[Tensor] | None, spec: str, positions: Tensor | None,
-    offset: int | Tensor, seq_dim: int | None, norm: op.Norm, angles: op.Angles | None,
-) -> list[RopeArgs]:  # fmt: skip
-    """A call for each stream, all with the whole positions. One weight or bias serves all."""
-    columns = []
-    for other, value in zip(("k", *op.PARAMETERS), (k, *norm[:4]), strict=True):
-        column = (
-            list(value) if isinstance(value, (list, tuple, nn.ParameterList)) else [value] * len(q)
-        )
-        if len(column) != len(q):
-            raise ValueError(
-                f"{other} must have an entry for each of the {len(q)} streams of {name}, "
-                f"got {len(column)}"
-            )
-        columns.append(column)
+def calls_for(
+    name: str,
+    q: Sequence[Tensor],
+    k: Sequence[Tensor] | None,
+    spec: str,
+    norm: Norm,
+    angles: Angles | None,
+) -> list[RopeArgs]:
+    """A call for each stream, with no positions yet. One weight or bias serves all."""
+    options: dict[str, Any] = {"k": k, **norm}
+    lists = {}
+    for other in ("k", *PARAMETERS):
+        if isinstance(options[other], (list, tuple, nn.ParameterList)):
+            lists[other] = list(options[other])
+            if len(lists[other]) != len(q):
+                raise ValueError(
+                    f"{other} must have an entry for each of the {len(q)} streams of {name}, "
+                    f"got {len(lists[other])}"
+                )
     calls = []
     for n, x in enumerate(q):
+        own: Any = options | {other: each[n] for other, each in lists.items()}
         checks.tensor(f"{name}[{n}]", x)
-        own: Any = [column[n] for column in columns]
         if k is not None:
-            checks.tensor(f"k[{n}]", own[0])
-        own_norm: Any = (*own[1:], *norm[4:])
-        calls.append(
-            RopeArgs(*op.from_user(x, own[0], spec, positions, offset, seq_dim, own_norm, angles))
-        )
+            checks.tensor(f"k[{n}]", own["k"])
+        calls.append(arguments(RopeArgs, x, own.pop("k"), spec, own, angles))
     return calls
 
 
-def placed(name: str, calls: Sequence[RopeArgs]) -> Sequence[RopeArgs]:
+def run(calls: Sequence[RopeArgs]) -> tuple[Tensor, ...]:
+    """The outputs of calls that have been ``placed``, joined along the sequence."""
+    tensors = [x for call in calls for x in call.tensors().values()]
+    subclassed = [x for x in tensors if type(x) is not Tensor and type(x) is not nn.Parameter]
+    if any(x.layout == torch.jagged or private.is_dtensor(x) for x in subclassed):
+        return joined.cat(calls, [_of_subclasses(call) for call in calls])
+    if torch.compiler.is_dynamo_compiling() and not symbols.is_exporting():
+        from pe_kernels.ops.rope import in_graph
+
+        return in_graph.run(*[call.by_name() for call in calls])  # type: ignore[no-any-return]
+    return joined.run(calls)
+
+
+def _of_subclasses(call: RopeArgs) -> Sequence[Tensor]:
+    """Jagged tensors and DTensors."""
+    if not call.key_heads:
+        return op.results(call)
+    if any(x.layout == torch.jagged for x in call.tensors().values()):
+        dense, rows = op.without_jagged(call)
+        return [rows.wrap(y) for y in run([dense])]
+    from pe_kernels.ops.common import dtensor
+
+    return dtensor.run_rule(__package__, "split", call)  # type: ignore[no-any-return]
+
+
+def placed(name: str, calls: list[RopeArgs]) -> list[RopeArgs]:
     """Each with its own part of the positions or of the table."""
     if len(calls) == 1:
         return calls
@@ -87,16 +123,15 @@ def placed(name: str, calls: Sequence[RopeArgs]) -> Sequence[RopeArgs]:
         _check_alike("k", given([call.k for call in calls]), where.seq)
         lengths = [call.q.shape[where.seq] for call in calls]
         cuts = _dims_to_cut(first, where, sum(lengths))
+    pieces = {x: getattr(first, x).split_with_sizes(lengths, dim) for x, dim in cuts.items()}
     result, start = [], 0
-    for call, length in zip(calls, lengths, strict=True):
-        place: dict[str, Any] = {
-            x: getattr(call, x).narrow(dim, start, length) for x, dim in cuts.items()
-        }
+    for n, (call, length) in enumerate(zip(calls, lengths, strict=True)):
+        place: dict[str, Any] = {x: each[n] for x, each in pieces.items()}
         if first.spec != NONE and first.cos is None and first.positions is None:
             offset = call.offset + start
             is_number = type(offset) is int and not symbols.varies(offset)
             place["offset"] = signed(offset, 64) if is_number else offset  # as a position wraps
-        result.append(call._replace(**place))
+        result.append(call.replace(**place))
         start = start + length
     return result
 
@@ -125,11 +160,7 @@ def _dims_to_cut(call: RopeArgs, where: Tokens, length: int) -> dict[str, int]:
         dims = list(where.position_dims() if name == "positions" else angles.table_dims(call))
         dim = dims.index(where.seq) if where.seq in dims else 0
         size = x.shape[dim] if dim < x.dim() else -1
-        if (
-            name != "positions"
-            and angles.table_broadcasts(call)
-            and symbols.always_holds(size == 1)
-        ):
+        if name != "positions" and call.table_broadcasts() and symbols.always_holds(size == 1):
             continue
         if symbols.holds(size != length):
             raise ValueError(
@@ -144,9 +175,9 @@ def _copied(
     results: Sequence[Tensor], outs: Sequence[Tensor], calls: Sequence[RopeArgs]
 ) -> tuple[Tensor, ...]:
     """``out`` may overlap any stream, so all are read before it is written."""
-    named = {"out": outs[0]} if len(outs) == 1 else {"out[0]": outs[0], "out[1]": outs[1]}
+    named = name_outputs(outs)
     for call in calls:
-        overlap.refuse_gradient({**named, **call.named_tensors()})
+        overlap.refuse_gradient(named | call.tensors())
     op_checks.outputs(named, [tuple(y.shape) for y in results], results[0])
     if not torch.compiler.is_dynamo_compiling():
         overlap.check_traced(named, len(outs))

@@ -28,13 +28,13 @@ def test_cuda_then_triton_then_the_reference():
 
         def show():
             for name in ("_cuda_problem", "_triton_problem", "kernels_for"):
-                getattr(pe.backends, name).cache_clear()
+                getattr(pe.core.backends, name).cache_clear()
             assert pe.Sinusoidal(2)(x).tolist() == [[0, 1]]
             print(pe.backend_for(x))
 
         x = torch.zeros(1, 2, device="cuda")
         show()
-        pe.libraries.cuda().problem = "it was not built"
+        pe.core.libraries.cuda().problem = "it was not built"
         show()
         os.environ["TRITON_INTERPRET"] = "1"
         show()
@@ -86,7 +86,10 @@ def test_a_checkpoint_is_recomputed_on_the_backend_that_was_asked_for(
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_dynamo_leaves_the_launcher_alone_under_a_frame_that_it_has_skipped(device):
     x, rope = torch.ones(5, 64, device=device), ROTARY.build()
-    op, values = torch.ops.pe_kernels._triton_rope.op, ops.rope_args(x, rope._spec)[:-1]
+    op, values = (
+        torch.ops.pe_kernels._triton_rope.op,
+        ops.bind(ops.rope_args(x, rope._spec), "_")[1],
+    )
     skipped = torch.compiler.disable(lambda: op(*values), recursive=False)
     torch.compiler.reset()
     torch.cuda.synchronize()

@@ -5,7 +5,7 @@ import functools
 import os
 from unittest import mock
 
-from pe_kernels import libraries
+from pe_kernels.core import libraries
 from pe_kernels.ops.common.triton import launch
 from tests.support import builds, interpreter, mock_cuda
 

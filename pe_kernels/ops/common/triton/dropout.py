@@ -1,11 +1,17 @@
 """Dropout's mask, which ``ops/common/dropout.py`` defines."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from pe_kernels.ops.common.dropout import DropoutOptions
 from pe_kernels.ops.common.triton import kernels
 from pe_kernels.ops.common.triton.interface import INT64, Buffers, Geometry
 from pe_kernels.ops.common.triton.launch import pointer
+
+
+class DropoutOptions(NamedTuple):
+    threshold: int
+    factor: float  # of an element that is kept
 
 
 def arguments(g: Geometry, io: Buffers) -> tuple[object, ...]:

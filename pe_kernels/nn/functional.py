@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-import torch
 from torch import Tensor, nn
 
-from pe_kernels import unfused
-from pe_kernels.core import checks, modules, private
-from pe_kernels.core.spec import LEARNED, NONE
-from pe_kernels.encodings import Axial, Encoding, LearnedRotary, Rotary, RotaryTable
-from pe_kernels.encodings import functional as traced
-from pe_kernels.ops.embed import op as embed_op
-from pe_kernels.ops.rope import op as rope_op
-from pe_kernels.ops.rope import out as rope_out_op
+from pe_kernels.core import checks, private, tracers
+from pe_kernels.core.spec import NONE
+from pe_kernels.nn import methods, unfused
+from pe_kernels.nn.axial import Axial
+from pe_kernels.nn.encoding import Encoding, Rotating, rotation_in
+from pe_kernels.nn.learned_rotary import LearnedRotary
+from pe_kernels.nn.rotary import Rotary
+from pe_kernels.nn.rotary_table import RotaryTable
+from pe_kernels.ops.embed import call as embed_call
+from pe_kernels.ops.rope import call as rope_call
 from pe_kernels.ops.rope import split, streams
 
 Rotation = Rotary | Axial | LearnedRotary | RotaryTable
@@ -21,18 +22,16 @@ Streams = Tensor | Sequence[Tensor]
 Parameters = Tensor | Sequence[Tensor | None] | None
 
 _ROTATIONS = "a Rotary, an Axial of Rotary, a LearnedRotary, a RotaryTable or None"
-# An encoding's spec, or None if it must be called; the tensors of its angles; its own seq_dim.
-_Described = tuple[str | None, rope_op.Angles | None, int | None]
-_PLAIN = (nn.Parameter, Tensor)
 _ENCODINGS = "a Sinusoidal, Rotary, LearnedRotary, Axial, Learned, Normalized or None"
 
 
 def check_encoding(encoding: object) -> None:
     """Whether a lookup can take it."""
-    if isinstance(encoding, Encoding):
-        if encoding._pe_seq_dim is not None:
+    ours = encoding if isinstance(encoding, Encoding) else rotation_in(encoding)
+    if ours is not None:
+        if ours._pe_seq_dim is not None:
             raise ValueError(
-                f"encoding must have no seq_dim of its own, got {encoding._pe_seq_dim}: a lookup "
+                f"encoding must have no seq_dim of its own, got {ours._pe_seq_dim}: a lookup "
                 "counts the dims of its ids, so give seq_dim to the lookup"
             )
     elif isinstance(encoding, nn.Module):
@@ -44,7 +43,7 @@ def check_encoding(encoding: object) -> None:
         raise checks.wrong_type("encoding", encoding, _ENCODINGS)
 
 
-@modules.not_scriptable
+@tracers.not_scriptable
 def embed(
     ids: Tensor,
     weight: Tensor,
@@ -86,46 +85,48 @@ def embed(
         IndexError: An id is outside ``[0, V)``. On a GPU this is a device-side assert.
 
     Example:
+        >>> import torch
         >>> from pe_kernels import Sinusoidal
         >>> embed(torch.tensor([1, 1]), torch.eye(2), Sinusoidal(2), scale=10.0)
         tensor([[ 0.0000, 11.0000],
                 [ 0.8415, 10.5403]])
     """
-    # The usual call is told without a further one, since decoding pays for each.
-    is_fusable = type(weight) in _PLAIN or not modules.is_quantised(weight)
-    spec = NONE
-    table: Any = None
-    if encoding is not None:
-        if not isinstance(encoding, Encoding) or encoding._pe_seq_dim is not None:
-            check_encoding(encoding)  # raises
-        if encoding._parts or not private.is_untouched(encoding, encoding._forwards):
-            is_fusable = is_fusable and encoding._is_fusable()
-        if isinstance(encoding, LearnedRotary):  # a lookup's kernel reads no angles from tensors
-            is_fusable = False
-        else:
-            spec = encoding._spec
-        if is_fusable and spec == LEARNED:
-            table = encoding.weight
-            if type(table) not in _PLAIN or encoding.padding_idx is not None:
-                table = encoding._learned_rows()
-    if is_fusable:
-        return embed_op.embed(
-            ids, weight, spec, table, positions, offset, seq_dim, scale, padding_idx,
-            encode_padding, sparse, dropout,
-        )  # fmt: skip
-
-    if padding_idx is not None:
-        padding_idx = checks.padding_index(padding_idx, weight.shape[0])
-    if modules.is_quantised(weight):
-        rows = torch.nn.functional.embedding(ids, weight, padding_idx, sparse=sparse)
-    else:
-        rows = embed_op.embed(
-            ids, weight, NONE, None, None, 0, None, 1.0, padding_idx, True, sparse, 0.0
+    check_encoding(encoding)
+    is_fusable = encoding is None or (isinstance(encoding, Encoding) and encoding._is_fusable())
+    # A lookup's kernel reads no angles from tensors.
+    if is_fusable and not isinstance(encoding, LearnedRotary) and not private.is_quantised(weight):
+        return embed_call.embed(
+            ids,
+            weight,
+            NONE if encoding is None else encoding._spec,
+            None if encoding is None else encoding._learned_rows(),
+            positions=positions,
+            offset=offset,
+            seq_dim=seq_dim,
+            scale=scale,
+            padding_idx=padding_idx,
+            encode_padding=encode_padding,
+            sparse=sparse,
+            dropout=dropout,
         )
-    unencoded_id = unfused.unencoded_id(encode_padding, padding_idx, weight.shape[0])
-    return unfused.encode_rows(
-        rows, ids, None, encoding, positions, offset, seq_dim, scale, unencoded_id, dropout
-    )
+    with unfused.calling(encoding):
+        if padding_idx is not None:
+            padding_idx = checks.padding_index(padding_idx, weight.shape[0])
+        if private.is_quantised(weight):
+            rows = nn.functional.embedding(ids, weight, padding_idx, sparse=sparse)
+        else:
+            rows = embed_call.embed(ids, weight, NONE, padding_idx=padding_idx, sparse=sparse)
+        return unfused.encode_rows(
+            rows,
+            ids,
+            encoding,
+            positions=positions,
+            offset=offset,
+            seq_dim=seq_dim,
+            scale=scale,
+            unencoded_id=unfused.unencoded_id(encode_padding, padding_idx, weight.shape[0]),
+            dropout=dropout,
+        )
 
 
 @overload
@@ -170,7 +171,7 @@ def norm_rotate(
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@modules.not_scriptable
+@tracers.not_scriptable
 def norm_rotate(
     q: Streams,
     k: Streams | None,
@@ -222,25 +223,34 @@ def norm_rotate(
         >>> norm_rotate(q, None, Rotary(4, layout="half"), offset=1)
         tensor([[1.0806, 0.0000, 1.6829, 0.0000]])
     """
-    options = (norm, eps, weight_offset, across_heads)
-    call: Any = rope_out_op.rope_out
-    first: Any = (q, k)
-    if isinstance(q, (list, tuple)):
-        call, first = streams.rope, streams.firsts(q, k)
-    # The usual call is told without a further one, since decoding pays for each.
-    if type(encoding) is Rotary and private.is_untouched(encoding, encoding._forwards):
-        described: _Described = (encoding._spec, None, encoding._pe_seq_dim)
-    else:
-        described = _describe(encoding, *first)
-    spec, angles, own_seq_dim = described
-    seq = seq_dim if own_seq_dim is None else traced.or_own(seq_dim, own_seq_dim)
+    options: rope_call.Norm = {
+        "kind": norm,
+        "q_weight": q_weight,
+        "k_weight": k_weight,
+        "q_bias": q_bias,
+        "k_bias": k_bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "across_heads": across_heads,
+    }
+    is_list = isinstance(q, (list, tuple))
+    rope: Any = streams.rope_streams if is_list else rope_call.rope
     if encoding is None and norm is None:
         raise ValueError("norm must be 'rms' or 'layer' without an encoding, got None")
-    if spec is not None:
-        both = (q_weight, k_weight, q_bias, k_bias, *options)
-        if out is None and call is not streams.rope:
-            return rope_op.rope(first[0], first[1], spec, positions, offset, seq, both, angles)
-        return call(q, k, spec, positions, offset, seq, out, both, angles)
+    spec, angles, own_seq_dim = _unpack(encoding, *(streams.firsts(q, k) if is_list else (q, k)))
+    seq = methods.or_own(seq_dim, own_seq_dim)
+    if spec is not None:  # or else the encoding must be called
+        return rope(
+            q,
+            k,
+            spec,
+            positions=positions,
+            offset=offset,
+            seq_dim=seq,
+            out=out,
+            norm=options,
+            angles=angles,
+        )
     if norm is None:
         raise ValueError(
             "norm must be 'rms' or 'layer' for an encoding with hooks or a forward of its own, got "
@@ -250,15 +260,18 @@ def norm_rotate(
         raise ValueError("k_weight and k_bias must be None without k, got a tensor")
     if k is not None and isinstance(q, Tensor):
         checks.tensor("k", k)
-    inputs = [(q, q_weight, q_bias), (k, k_weight, k_bias)]
-    normed = [  # apart, since their widths may differ
-        call(x, None, NONE, None, 0, seq, None, (weight, None, bias, None, *options), None)
-        for x, weight, bias in inputs[: 1 if k is None else 2]
-    ]
-    return encoding(*normed, **unfused.given(positions, offset, seq_dim, out))  # type: ignore[misc, call-overload]
+    with unfused.calling(encoding):
+        # Apart, since their widths may differ.
+        of_q = options | {"k_weight": None, "k_bias": None}
+        normed = [rope(q, None, NONE, seq_dim=seq, norm=of_q)]
+        if k is not None:
+            of_k = of_q | {"q_weight": k_weight, "q_bias": k_bias}
+            normed.append(rope(k, None, NONE, seq_dim=seq, norm=of_k))
+        place = unfused.given(positions=positions, offset=offset, seq_dim=seq_dim, out=out)
+        return methods.copy_to_out(encoding(*normed, **place), out)  # type: ignore[misc]
 
 
-@modules.not_scriptable
+@tracers.not_scriptable
 def split_qkv(
     qkv: Streams,
     encoding: Rotation | None,
@@ -300,31 +313,53 @@ def split_qkv(
         [(2, 10, 4, 16), (2, 10, 2, 16), (2, 10, 2, 16)]
     """
     parts = [split.by_head(each, heads, grouped) for each in streams.listed("qkv", qkv)]
-    spec, angles, own_seq_dim = _describe(encoding, parts[0], None)
+    spec, angles, own_seq_dim = _unpack(encoding, parts[0], None)
     seq = split.sequence_dim(parts[0], seq_dim, own_seq_dim)
-    both = (q_weight, k_weight, q_bias, k_bias, norm, eps, weight_offset, across_heads)
+    options: rope_call.Norm = {
+        "kind": norm,
+        "q_weight": q_weight,
+        "k_weight": k_weight,
+        "q_bias": q_bias,
+        "k_bias": k_bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "across_heads": across_heads,
+    }
     if spec is not None:
-        q, k, v = split.rope(parts, heads, grouped, spec, positions, offset, seq, both, angles)
+        q, k, v = split.split(
+            parts,
+            heads,
+            grouped,
+            spec,
+            positions=positions,
+            offset=offset,
+            seq=seq,
+            norm=options,
+            angles=angles,
+        )
         return q, k, v
-    q, k, v = split.rope(parts, heads, grouped, NONE, None, 0, seq, both, None)
-    q, k = encoding(q, k, **unfused.given(positions, offset, seq))  # type: ignore[misc, call-overload]
-    return q, k, v
+    with unfused.calling(encoding):
+        q, k, v = split.split(parts, heads, grouped, NONE, seq=seq, norm=options)
+        q, k = encoding(q, k, **unfused.given(positions=positions, offset=offset, seq_dim=seq))  # type: ignore[misc]
+        return q, k, v
 
 
-def _describe(encoding: Rotation | None, q: Tensor, k: Tensor | None) -> _Described:
+def _unpack(
+    encoding: object, q: Any, k: Any
+) -> tuple[str | None, rope_call.Angles | None, int | None]:
+    """A rotation's spec, its angles and its own ``seq_dim``.
+
+    The spec is ``NONE`` for no rotation, and None for one that the kernel cannot stand for.
+    """
     if encoding is None:
         return NONE, None, None
-    if isinstance(encoding, RotaryTable):
-        spec, angles = encoding._describe(q, k)
-        return spec if type(encoding).__call__ is RotaryTable.__call__ else None, angles, None
-    if not isinstance(encoding, (Rotary, Axial, LearnedRotary)):
+    ours = encoding if isinstance(encoding, RotaryTable) else rotation_in(encoding)
+    if ours is None:
+        if isinstance(encoding, Rotating):
+            raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
         raise checks.wrong_type("encoding", encoding, _ROTATIONS)
-    if not encoding._rotates:
-        raise TypeError(f"encoding must be {_ROTATIONS}, got an Axial of Sinusoidal")
-    may_be_claimed = encoding._parts or not private.is_untouched(encoding, encoding._forwards)
-    # Before _describe, since a hook may have yet to fetch its frequencies.
-    if may_be_claimed and not encoding._is_fusable():
-        return None, None, encoding._pe_seq_dim
-    if isinstance(encoding, LearnedRotary):
-        return *encoding._describe(), encoding._pe_seq_dim
-    return encoding._spec, None, encoding._pe_seq_dim
+    # Asked first, since a hook may have yet to fetch the frequencies.
+    if ours is not encoding or not ours._is_fusable():
+        return None, None, ours._pe_seq_dim
+    spec, angles = ours._describe(q, k)
+    return spec, angles, ours._pe_seq_dim

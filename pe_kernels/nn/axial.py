@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pe_kernels.core import checks, private, settings, symbols
-from pe_kernels.core.spec import MAX_BLOCKS, Spec, changed_fields, field, parse
-from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Periodic, Rotating
-from pe_kernels.encodings.rotary import Rotary
-from pe_kernels.encodings.sinusoidal import Sinusoidal
-from pe_kernels.ops.rope import op as rope_op
-from pe_kernels.ops.rope import out as rope_out_op
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.core.spec import MAX_BLOCKS, Spec, field, parse
+from pe_kernels.nn import methods
+from pe_kernels.nn.encoding import Additive, Periodic, Rotating
+from pe_kernels.nn.module import Setting
+from pe_kernels.nn.rotary import Rotary
+from pe_kernels.nn.sinusoidal import Sinusoidal
 
 
 class Axial(Rotating, Periodic):
@@ -33,8 +33,8 @@ class Axial(Rotating, Periodic):
         tensor([0.0000, 1.0000, 0.8415, 0.5403])
     """
 
-    encodings = settings.read_only("encodings", lambda axial: axial._parts)
-    axes = settings.read_only("axes", lambda axial: _axes(axial._spec))
+    encodings = Setting(lambda axial: axial._parts)
+    axes = Setting(lambda axial: _axes(axial._spec))
 
     def __init__(
         self,
@@ -50,11 +50,8 @@ class Axial(Rotating, Periodic):
         if not all(isinstance(each, Rotary if self._rotates else Sinusoidal) for each in encodings):
             names = ", ".join(type(each).__name__ for each in encodings)
             raise TypeError(f"encodings must be all Sinusoidal or all Rotary, got {names}")
-        axes = range(len(encodings)) if axes is None else checks.sequence("axes", axes)
-        if len(axes) != len(encodings):
-            raise ValueError(
-                f"axes must have {len(encodings)} entries, one per encoding, got {len(axes)}"
-            )
+        axes = range(len(encodings)) if axes is None else axes
+        axes = checks.sequence("axes", axes, [len(encodings)], "one per encoding")
         for each in encodings:
             if any(field(each._spec, name) is not None for name in ("start", "num_axes")):
                 raise ValueError(f"encodings must have neither start nor axes, got {each}")
@@ -67,7 +64,7 @@ class Axial(Rotating, Periodic):
         self._spec = _joined(tuple(each._spec for each in encodings), symbols.constant(tuple(axes)))
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         x: Tensor,
         k: Tensor | None = None,
@@ -81,19 +78,17 @@ class Axial(Rotating, Periodic):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """As ``Sinusoidal.forward``, or as ``Rotary.forward``, with the arguments of that one."""
         self._check_parts()
+        place: dict[str, Any] = {"positions": positions, "offset": offset, "seq_dim": seq_dim}
         if self._rotates:
             if scale is not None:
                 raise TypeError(f"scale is for an Axial of Sinusoidal, got {scale} for Rotary")
             if checks.probability("dropout", dropout):
                 raise TypeError(f"dropout is for an Axial of Sinusoidal, got {dropout} for Rotary")
-            if self._pe_seq_dim is not None:
-                seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-            if out is None:
-                return rope_op.rope(x, k, self._spec, positions, offset, seq_dim)
-            return rope_out_op.rope_out(x, k, self._spec, positions, offset, seq_dim, out)
+            return super().forward(x, k, out=out, **place)  # type: ignore[arg-type]
         if k is not None or out is not None:
             self._require_rotation("out" if k is None else "k")
-        return self._add_to(x, positions, offset, seq_dim, 1.0 if scale is None else scale, dropout)
+        scale = 1.0 if scale is None else scale
+        return Additive.forward(self, x, scale=scale, dropout=dropout, **place)  # type: ignore[arg-type]
 
     _forwards = (forward,)
 
@@ -101,7 +96,7 @@ class Axial(Rotating, Periodic):
         """The encoding alone, ``(*positions.shape[:-1], dim)``."""
         if self._rotates:
             raise TypeError("table is for an Axial of Sinusoidal, got one of Rotary")
-        return functional.table(positions, self._spec, dtype)
+        return methods.table(positions, self._spec, dtype)
 
 
 @private.constant
@@ -116,10 +111,3 @@ def _joined(texts: tuple[str, ...], axes: tuple[int, ...]) -> str:
 @private.constant
 def _axes(text: str) -> tuple[int, ...]:
     return tuple(max(block.axes or (), default=0) for block in parse(text).blocks)
-
-
-def parts_of(spec: Spec) -> tuple[Sinusoidal | Rotary, ...]:
-    """New modules, equal to those that were given."""
-    kind = Rotary if spec.kind == "rotary" else Sinusoidal
-    blocks = (dataclasses.replace(block, axes=None) for block in spec.blocks)
-    return tuple(kind(**changed_fields(block)) for block in blocks)

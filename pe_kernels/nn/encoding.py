@@ -1,64 +1,55 @@
 """What the encodings share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, nn
 
-from pe_kernels.core import modules, private, settings
+from pe_kernels.core import private
 from pe_kernels.core.spec import changed_fields, field, parse
-from pe_kernels.encodings import checkpoints, functional
-from pe_kernels.ops.add import op as add_op
-from pe_kernels.ops.rope.op import Angles
+from pe_kernels.nn import checkpoints, methods
+from pe_kernels.nn.module import Module, Setting
+from pe_kernels.ops.add import call as add_call
+from pe_kernels.ops.rope import call as rope_call
 
 
-def argument(name: str) -> Any:
-    """A property for one that the spec holds as it was given."""
-    return settings.read_only(name, lambda encoding: field(encoding._spec, name))
+def argument(name: str) -> Setting[Any]:
+    """One that the spec holds as it was given."""
+    return Setting(lambda encoding: field(encoding._spec, name))
 
 
-def frequency_argument(name: str) -> Any:
-    """A property for one that given frequencies replace."""
+def frequency_argument(name: str) -> Setting[Any]:
+    """One that given frequencies replace."""
 
     def read(encoding: Encoding) -> object:
         return field(encoding._spec, name) if field(encoding._spec, "frequencies") is None else None
 
-    return settings.read_only(name, read)
+    return Setting(read)
 
 
-def _is_zero(dropout: object) -> bool:
-    return not isinstance(dropout, fx.Proxy) and dropout == 0
-
-
-class Encoding(modules.Module):
+class Encoding(Module):
     """An encoding keeps its conventions as one string, and so never changes."""
 
     _spec: str
     _rotates = False
-    _pe_seq_dim: int | None = None  # for older pickles
+    _pe_seq_dim: int | None
     _forwards: tuple[Callable[..., object], ...] = ()  # those that do what the spec says
     _parts: tuple["Encoding", ...] = ()  # of an Axial
 
-    seq_dim = settings.read_only("seq_dim", lambda encoding: encoding._pe_seq_dim)
+    seq_dim: Setting[int | None] = Setting(lambda encoding: encoding._pe_seq_dim)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         owner = next(each for each in cls.__mro__ if "__call__" in vars(each))
-        if owner is not torch.nn.Module and owner.__module__ != __name__:
+        if owner is not nn.Module and owner.__module__ != __name__:
             cls._forwards = ()  # a user's __call__ may do more than any forward
 
     def _is_fusable(self) -> bool:
-        """Whether the spec stands for calling it: a subclass or a hook may do more.
-
-        One whose own ``forward`` or ``__call__`` hands it to us is being called already.
-        """
-        self._check_parts()
-        return (
-            private.is_untouched(self, self._forwards)
-            or modules.is_running(self, "forward")
-            or modules.is_running(self, "__call__")
-        )
+        """Whether the spec stands for calling it: a subclass or a hook may do more."""
+        if self._parts:
+            self._check_parts()
+        return private.is_untouched(self, self._forwards)
 
     def _adds_only_its_own(self) -> bool:
         """Whether its result is its input plus what the spec says."""
@@ -73,23 +64,12 @@ class Encoding(modules.Module):
                     "or subclass the Axial"
                 )
 
-    def _describe(self) -> tuple[str, Angles | None]:
+    def _describe(self, *inputs: Any) -> tuple[str, rope_call.Angles | None]:
         """The spec, and the tensors that a rotation's angles come from."""
         return self._spec, None
 
     def _learned_rows(self) -> Tensor | None:
         return None
-
-    def _add_to(
-        self, x: Tensor, positions: Tensor | None, offset: int | Tensor, seq_dim: int | None,
-        scale: float, dropout: float,
-    ) -> Tensor:  # fmt: skip
-        if self._pe_seq_dim is not None:
-            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        rows, training = self._learned_rows(), self.training
-        if (isinstance(x, fx.Proxy) or isinstance(rows, fx.Proxy)) and not _is_zero(dropout):
-            dropout, training = self._traced_dropout(dropout, x, rows), True
-        return add_op.add(x, self._spec, rows, positions, offset, seq_dim, scale, dropout, training)
 
     def _described_seq_dim(self) -> str:
         return "" if self._pe_seq_dim is None else f", seq_dim={self._pe_seq_dim}"
@@ -149,7 +129,17 @@ class Additive(Encoding):
             scale: Multiplies ``x``, not the encoding.
             dropout: In training mode, the probability that an element of the result is dropped.
         """
-        return self._add_to(x, positions, offset, seq_dim, scale, dropout)
+        table = self._learned_rows()
+        return add_call.add(
+            x,
+            self._spec,
+            table,
+            positions=positions,
+            offset=offset,
+            seq_dim=methods.or_own(seq_dim, self._pe_seq_dim),
+            scale=scale,
+            dropout=self._dropout_in_mode(dropout, x, table),
+        )
 
     _forwards = (forward,)
 
@@ -162,8 +152,8 @@ def _frequencies(encoding: Encoding) -> Tensor:
 class Periodic(Fixed):
     """An encoding made of sines and cosines."""
 
-    dim: int = argument("dim")  # the number of channels that it covers
-    frequencies: Tensor = settings.read_only("frequencies", _frequencies)
+    dim: Setting[int] = argument("dim")  # the number of channels that it covers
+    frequencies = Setting(_frequencies)
 
     def extra_repr(self) -> str:
         spec = parse(self._spec)
@@ -182,7 +172,63 @@ class Periodic(Fixed):
 
 
 class Rotating(Encoding):
-    """What ``Rotary``, ``LearnedRotary`` and an ``Axial`` offer a decoder."""
+    """What ``Rotary``, ``LearnedRotary`` and ``Axial`` share."""
+
+    _rotates = True
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        k: None = None,
+        *,
+        positions: Tensor | None = None,
+        offset: int | Tensor = 0,
+        seq_dim: int | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        k: Tensor,
+        *,
+        positions: Tensor | None = None,
+        offset: int | Tensor = 0,
+        seq_dim: int | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        k: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        offset: int | Tensor = 0,
+        seq_dim: int | None = None,
+        out: Tensor | tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Rotate ``x``, or ``x`` and ``k`` in one call.
+
+        Args:
+            x: ``(..., channels)``, with any strides.
+            k: Like ``x``, with any number of heads. With ``start``, its width may differ too.
+            positions: ``(S,)``, or 2-D over the batch and sequence dims in the order of ``x``.
+                None counts from 0.
+            offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
+            seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
+                four or more dims.
+            out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to rotate
+                it in place, or overlaps no other argument. The call must need no gradient.
+        """
+        (spec, angles), seq_dim = self._describe(), methods.or_own(seq_dim, self._pe_seq_dim)
+        return rope_call.rope(  # type: ignore[no-any-return]
+            x, k, spec, positions=positions, offset=offset, seq_dim=seq_dim, out=out, angles=angles
+        )
+
+    _forwards: tuple[Callable[..., object], ...] = (forward,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
@@ -191,7 +237,7 @@ class Rotating(Encoding):
             return result
         if private.is_untouched(self, self._forwards):
             return result
-        return functional.copy_to_out(result, out)  # a hook may have made a new tensor
+        return methods.copy_to_out(result, out)  # a hook may have made a new tensor
 
     def move(
         self,
@@ -214,10 +260,10 @@ class Rotating(Encoding):
             out: Likewise.
         """
         self._require_rotation("move")
-        if self._pe_seq_dim is not None:
-            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        spec, angles = self._describe()
-        return functional.move(x, spec, positions, offset, seq_dim, out, angles)
+        (spec, angles), seq_dim = self._describe(), methods.or_own(seq_dim, self._pe_seq_dim)
+        return methods.move(
+            x, spec, positions=positions, offset=offset, seq_dim=seq_dim, out=out, angles=angles
+        )
 
     def cos_sin(
         self, positions: Tensor, *, dtype: torch.dtype = torch.float32
@@ -229,8 +275,16 @@ class Rotating(Encoding):
         """
         self._require_rotation("cos_sin")
         spec, angles = self._describe()
-        return functional.cos_sin(positions, spec, dtype, angles)
+        return methods.cos_sin(positions, spec, dtype, angles)
 
     def _require_rotation(self, name: str) -> None:
         if not self._rotates:
             raise TypeError(f"{name} is for an Axial of Rotary, got one of Sinusoidal")
+
+
+def rotation_in(module: object) -> Rotating | None:
+    """The module itself if it rotates, or else a rotation that it wraps, as PEFT's wrappers do."""
+    if isinstance(module, Encoding):
+        return module if isinstance(module, Rotating) and module._rotates else None
+    inside = module.modules() if isinstance(module, nn.Module) else ()
+    return next((x for x in inside if isinstance(x, Rotating) and x._rotates), None)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from pe_kernels import unfused
-from pe_kernels.core import checks, modules, private
-from pe_kernels.encodings import Encoding
-from pe_kernels.encodings import functional as traced
-from pe_kernels.functional import check_encoding, embed
-from pe_kernels.lookup import Lookup, check_width
+from pe_kernels.core import checks, private
+from pe_kernels.nn import methods, unfused
+from pe_kernels.nn.encoding import Encoding
+from pe_kernels.nn.functional import check_encoding, embed
+from pe_kernels.nn.lookup import Lookup, check_width
+from pe_kernels.nn.module import RENAME, Setting
 
 _FORWARDS = (nn.Embedding.forward,)
 _OF_THE_LOOKUP = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
@@ -72,7 +72,7 @@ class Encoded(Lookup):
             )
         self.lookup.weight = weight
 
-    weight: Any = modules.Property(_get_weight, _set_weight)
+    weight: Any = Setting(_get_weight, _set_weight)
 
     def _checked(self, name: str, value: Any) -> Any:
         if name == "lookup":
@@ -80,9 +80,12 @@ class Encoded(Lookup):
                 raise checks.wrong_type("lookup", value, "a module, such as an nn.Embedding")
             for lookup in (self._modules.get("lookup"), value):
                 self._remember(lookup)
-        is_new = name in _OF_THE_LOOKUP and name not in self.__dict__
-        if is_new and not modules.is_running(self, "__init__"):  # a subclass may have its own
-            raise AttributeError(f"{name} is the lookup's, got {value!r:.80}; assign lookup.{name}")
+        if name in _OF_THE_LOOKUP and not (
+            hasattr(self.lookup, name) and value == getattr(self.lookup, name)
+        ):
+            raise AttributeError(
+                f"{name} is the lookup's, got {value!r:.80}; assign lookup.{name}. {RENAME}"
+            )
         return value
 
     def train(self, mode: bool = True) -> "Encoded":
@@ -115,9 +118,7 @@ class Encoded(Lookup):
     ) -> Tensor:
         """The arguments are those of ``embed``."""
         lookup: Any = self.lookup
-        encoding, dropout = self.encoding, self._pe_dropout if self.training else 0.0
-        if self._pe_seq_dim is not None:
-            seq_dim = traced.or_own(seq_dim, self._pe_seq_dim)
+        encoding, seq_dim = self.encoding, methods.or_own(seq_dim, self._pe_seq_dim)
         if (
             type(lookup) is nn.Embedding
             and private.is_untouched(lookup, _FORWARDS)
@@ -125,8 +126,6 @@ class Encoded(Lookup):
             and not lookup.scale_grad_by_freq
         ):
             weight = lookup.weight
-            if self._pe_dropout and (isinstance(ids, fx.Proxy) or isinstance(weight, fx.Proxy)):
-                dropout = self._traced_dropout(self._pe_dropout, ids, weight)
             return embed(
                 ids,
                 weight,
@@ -138,16 +137,24 @@ class Encoded(Lookup):
                 padding_idx=lookup.padding_idx,
                 encode_padding=self.encode_padding,
                 sparse=lookup.sparse,
-                dropout=dropout,
+                dropout=self._dropout_in_mode(self._pe_dropout, ids, weight),
             )
         check_encoding(encoding)
-        rows, width = lookup(ids), _width_of(lookup, self._width)
-        if self._pe_dropout:
-            dropout = self._traced_dropout(self._pe_dropout, rows)
-        skipped = unfused.unencoded_id(self.encode_padding, *self._padding_of(lookup))
+        rows = lookup(ids)
         return unfused.encode_rows(
-            rows, ids, width, encoding, positions, offset, seq_dim, self.scale, skipped, dropout
+            rows,
+            ids,
+            encoding,
+            width=_width_of(lookup, self._width),
+            positions=positions,
+            offset=offset,
+            seq_dim=seq_dim,
+            scale=self.scale,
+            unencoded_id=unfused.unencoded_id(self.encode_padding, *self._padding_of(lookup)),
+            dropout=self._dropout_in_mode(self._pe_dropout, rows),
         )
+
+    _forwards = (forward,)
 
     def extra_repr(self) -> str:
         return ", ".join(self._changed_options())

@@ -2,7 +2,7 @@
 
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings.base import Additive, Fixed, argument
+from pe_kernels.nn.encoding import Additive, Fixed, argument
 
 
 class Normalized(Additive, Fixed):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from pe_kernels.core import checks, modules, private, settings, symbols
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.nn.module import Module, SelfInitialising, Setting
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 # Of a RelativeBias: the buckets in each direction, whether there are two, and ``_thresholds``.
@@ -21,7 +22,7 @@ _MAX_DISTANCE = 2**62  # leaves room to add an index without wrapping
 _BUCKET_SETTINGS = ("num_buckets", "max_distance", "bidirectional")
 
 
-class Bias(modules.Module):
+class Bias(Module):
     """What the biases share. Query ``i`` is at ``offset + i`` and key ``j`` at ``j``."""
 
     def __init__(self, num_heads: int) -> None:
@@ -99,7 +100,7 @@ class ALiBi(Bias):
         """``(num_heads,)``, as a new float32 tensor on the module's device."""
         return _slope(torch.arange(self.num_heads, device=self._device()), self.num_heads)
 
-    slopes: Tensor = settings.read_only("slopes", _slopes)
+    slopes = Setting(_slopes)
 
     def _device(self) -> torch.device:
         return self._anchor.device
@@ -112,7 +113,7 @@ class ALiBi(Bias):
         return alibi_mask(self._anchor, self.num_heads, q_len, k_len, offset)
 
 
-class RelativeBias(Bias, modules.SelfInitialising):
+class RelativeBias(Bias, SelfInitialising):
     """Adds a trained value for each head and each bucket of distances (T5).
 
     ``weight`` is ``(num_buckets, num_heads)``, like T5's ``relative_attention_bias.weight``,
@@ -164,7 +165,7 @@ class RelativeBias(Bias, modules.SelfInitialising):
             given = self.__dict__ | {name: value}
             if all(each in given for each in _BUCKET_SETTINGS):
                 _buckets(*(given[each] for each in _BUCKET_SETTINGS))
-        settings.check_describes_weight(self, name, value, {"num_buckets": 0, "num_heads": 1})
+        self._check_describes_weight(name, value, {"num_buckets": 0, "num_heads": 1})
         return value
 
     def _buckets(self) -> Buckets:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pe_kernels.backends import use_backend
-from pe_kernels.core import modules
+from pe_kernels.core import private
+from pe_kernels.core.backends import use_backend
 from pe_kernels.core.spec import parse
-from pe_kernels.ops.add.op import add
+from pe_kernels.ops.add.call import add
 
 KEYS = ("pe", "inv_freq", "freqs")
 
@@ -18,7 +18,7 @@ def mismatch(key: str, stored: object, text: str) -> str | None:
     """Why an entry under one of ``KEYS`` is not the encoding's own, or None if it is."""
     if not isinstance(stored, Tensor) or not stored.is_floating_point():
         return "it is no floating-point tensor"
-    if modules.is_dtensor(stored):
+    if private.is_dtensor(stored):
         return "it is a DTensor, whose values are not all here"
     values = stored.detach().cpu()
     with torch.device("cpu"):
@@ -62,7 +62,7 @@ def _of_table(stored: Tensor, text: str) -> str | None:
     for chunk in rows.split(max(1, _CHUNK // rows.shape[1])):
         values = chunk.double()
         with use_backend("reference"):  # the caller's may serve only a GPU
-            own = add(torch.zeros_like(values), text, None, None, first, 0, 1.0, 0.0, False)
+            own = add(torch.zeros_like(values), text, offset=first, seq_dim=0)
         positions = torch.arange(first, first + len(chunk))[:, None]
         wrong = ~_agree(values, own, positions * growth + 4 * _ROUNDING * gain, info)
         if wrong.any():

@@ -3,13 +3,12 @@
 import copy
 from typing import Any, overload
 
-from torch import Tensor, fx, serialization
+from torch import Tensor, fx
 
 from pe_kernels.core import checks, private
 from pe_kernels.core.spec import LAYOUTS
-from pe_kernels.encodings import functional
-from pe_kernels.ops.rope import out as rope_out_op
-from pe_kernels.ops.rope.op import Angles
+from pe_kernels.nn import methods
+from pe_kernels.ops.rope import call as rope_call
 
 
 class RotaryTable:
@@ -23,7 +22,8 @@ class RotaryTable:
             floating dtype and any strides.
         sin: Of the same shape. Nothing is assumed of the values of either.
         layout: As for ``Rotary``.
-        dim: Channels that rotate. None is all, from ``start`` on.
+        dim: Channels that rotate. None is all, from ``start`` on. With a ``start`` of 0 or more and
+            an entry for each pair, it must be given.
         start: As for ``Rotary``.
 
     Example:
@@ -32,6 +32,8 @@ class RotaryTable:
         >>> table(torch.tensor([[3.0, 4.0]]))
         tensor([[-4.,  3.]])
     """
+
+    _pe_seq_dim = None  # unlike the other rotations, it has none of its own
 
     def __init__(
         self,
@@ -76,7 +78,9 @@ class RotaryTable:
     ) -> Tensor | tuple[Tensor, Tensor]:
         """As ``Rotary.forward``. The table stands for ``positions`` and ``offset``, which raise."""
         spec, angles = self._describe(x, k)
-        return rope_out_op.rope_out(x, k, spec, positions, offset, seq_dim, out, None, angles)
+        return rope_call.rope(  # type: ignore[no-any-return]
+            x, k, spec, positions=positions, offset=offset, seq_dim=seq_dim, out=out, angles=angles
+        )
 
     def to(self, *args: Any, **kwargs: Any) -> "RotaryTable":
         """A table of ``cos.to(...)`` and ``sin.to(...)``. accelerate moves arguments by it."""
@@ -84,9 +88,12 @@ class RotaryTable:
         moved.cos, moved.sin = self.cos.to(*args, **kwargs), self.sin.to(*args, **kwargs)
         return moved
 
-    def _describe(self, x: Tensor, k: Tensor | None) -> tuple[str, Angles]:
-        spec = functional.table_spec(x, k, self.layout, self.dim, self.start)
-        return spec, (None, self.cos, self.sin)
+    def _is_fusable(self) -> bool:
+        return type(self).__call__ is RotaryTable.__call__
+
+    def _describe(self, x: Tensor, k: Tensor | None) -> tuple[str, rope_call.Angles]:
+        spec = methods.table_spec(x, k, self.layout, self.dim, self.start, self.cos)
+        return spec, {"cos": self.cos, "sin": self.sin}
 
     def __repr__(self) -> str:
         shape = tuple(self.cos.shape) if isinstance(self.cos, Tensor) else self.cos
@@ -95,5 +102,3 @@ class RotaryTable:
 
 # So that one can be an argument of a function that is exported, mapped or pipelined.
 private.register_container(RotaryTable, ("cos", "sin"), ("layout", "dim", "start"))
-# Loading one runs no code. An exported program stores its example inputs.
-serialization.add_safe_globals([RotaryTable])

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.core import checks, modules, settings
+from pe_kernels.core import checks, private
 from pe_kernels.core.spec import LAYOUTS
-from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Rotating
-from pe_kernels.ops.rope import out as rope_out_op
-from pe_kernels.ops.rope.op import Angles
+from pe_kernels.nn import methods
+from pe_kernels.nn.encoding import Rotating
+from pe_kernels.nn.module import SelfInitialising, Setting
+from pe_kernels.ops.rope.call import Angles
 
 
 def _set_freeze(rope: "LearnedRotary", freeze: object) -> None:
     rope.frequencies.requires_grad_(not checks.flag("freeze", freeze))
 
 
-class LearnedRotary(Rotating, modules.SelfInitialising):
+class LearnedRotary(Rotating, SelfInitialising):
     """A ``Rotary`` whose frequencies can be trained, loaded or overwritten.
 
     A pair's angle is the sum, over the axes, of the position times the frequency. It is exact for
@@ -42,15 +42,11 @@ class LearnedRotary(Rotating, modules.SelfInitialising):
         tensor([-0.8323])
     """
 
-    _rotates = True
-
-    layout = settings.read_only("layout", lambda rope: rope._pe_layout)
-    start = settings.read_only("start", lambda rope: rope._pe_start)
-    gain = settings.read_only("gain", lambda rope: rope._pe_gain)
-    dim = settings.read_only("dim", lambda rope: 2 * rope.frequencies.shape[-1])
-    freeze = settings.setting(
-        "freeze", lambda rope: not rope.frequencies.requires_grad, _set_freeze
-    )
+    layout: Setting[str] = Setting(lambda rope: rope._pe_layout)
+    start: Setting[int | None] = Setting(lambda rope: rope._pe_start)
+    gain: Setting[float] = Setting(lambda rope: rope._pe_gain)
+    dim: Setting[int] = Setting(lambda rope: 2 * rope.frequencies.shape[-1])
+    freeze = Setting(lambda rope: not rope.frequencies.requires_grad, _set_freeze)
 
     def __init__(
         self,
@@ -67,13 +63,16 @@ class LearnedRotary(Rotating, modules.SelfInitialising):
         self._pe_start = checks.optional_integer("start", start)
         self._pe_gain = checks.finite("gain", gain)
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
-        first = _first_value(frequencies)
+        given = _as_tensor(frequencies)
+        methods.learned_spec(
+            given, self._pe_layout, self._pe_start, self._pe_gain
+        )  # checks its shape
+        first = given.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         is_trained = not checks.flag("freeze", freeze)
         # The default device, if one is set, decides where the parameter is.
         self.frequencies = nn.Parameter(torch.as_tensor(first).clone(), is_trained)
         self._first_value = None if first.is_meta else first.cpu()  # no buffer: to_empty spares it
         self._was_built_empty = self.frequencies.is_meta
-        self._describe()  # which checks the shape
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -81,39 +80,21 @@ class LearnedRotary(Rotating, modules.SelfInitialising):
         own, first = self.frequencies, self._first_value
         if first is None:
             own.fill_(torch.nan)
-        elif modules.is_dtensor(own):
+        elif private.is_dtensor(own):
             from torch.distributed.tensor import DTensor
 
             own.copy_(DTensor.from_local(first.to(own.device), own.device_mesh))  # type: ignore[attr-defined]
         else:
             own.copy_(first)
 
-    def _describe(self) -> tuple[str, Angles]:
+    def _describe(self, *inputs: Any) -> tuple[str, Angles]:
         frequencies = self.frequencies
-        spec = functional.learned_spec(frequencies, self._pe_layout, self._pe_start, self._pe_gain)
-        return spec, (frequencies, None, None)
+        spec = methods.learned_spec(frequencies, self._pe_layout, self._pe_start, self._pe_gain)
+        return spec, {"frequencies": frequencies}
 
     @property
     def _spec(self) -> str:  # type: ignore[override]
         return self._describe()[0]
-
-    def forward(
-        self,
-        x: Tensor,
-        k: Tensor | None = None,
-        *,
-        positions: Tensor | None = None,
-        offset: int | Tensor = 0,
-        seq_dim: int | None = None,
-        out: Tensor | tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """As ``Rotary.forward``."""
-        if self._pe_seq_dim is not None:
-            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        spec, angles = self._describe()
-        return rope_out_op.rope_out(x, k, spec, positions, offset, seq_dim, out, None, angles)
-
-    _forwards = (forward,)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LearnedRotary":
         """What ``.to()`` and its like run. The frequencies follow the device, and stay float32."""
@@ -138,7 +119,7 @@ class LearnedRotary(Rotating, modules.SelfInitialising):
         return f"{shape}, layout={self.layout!r}{changed}{self._described_seq_dim()}"
 
 
-def _first_value(frequencies: Tensor | Sequence[Any]) -> Tensor:
+def _as_tensor(frequencies: Tensor | Sequence[Any]) -> Tensor:
     given = frequencies
     if not isinstance(given, Tensor):
         try:
@@ -149,4 +130,4 @@ def _first_value(frequencies: Tensor | Sequence[Any]) -> Tensor:
     checks.operand("frequencies", given, checks.FLOATS + checks.INTEGERS)
     if given.numel() == 0:
         raise ValueError(f"frequencies must not be empty, got shape {tuple(given.shape)}")
-    return given.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return given

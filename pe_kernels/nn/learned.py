@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pe_kernels.core import checks, modules, settings
+from pe_kernels.core import checks, private
 from pe_kernels.core.spec import LEARNED, MAX_WIDTH
-from pe_kernels.encodings.base import Additive
+from pe_kernels.nn.encoding import Additive
+from pe_kernels.nn.module import EMBEDDING_SIZES, Setting
+from pe_kernels.ops.common import layouts
 
 # Options of an nn.Embedding that go by the ids of a call, and its kernel has none.
 _UNSUPPORTED = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
@@ -28,8 +30,8 @@ class Learned(Additive, nn.Embedding):
 
     _spec = LEARNED
 
-    num_positions = settings.read_only("num_positions", lambda self: self.num_embeddings)
-    dim = settings.read_only("dim", lambda self: self.embedding_dim)
+    num_positions = Setting(lambda self: self.num_embeddings)
+    dim = Setting(lambda self: self.embedding_dim)
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class Learned(Additive, nn.Embedding):
         return super().extra_repr() + self._described_seq_dim()
 
     def _checked(self, name: str, value: Any) -> Any:
-        settings.check_describes_weight(self, name, value, settings.EMBEDDING_SIZES)
+        self._check_describes_weight(name, value, EMBEDDING_SIZES)
         if name in _UNSUPPORTED and value is not _UNSUPPORTED[name]:
             raise AttributeError(
                 f"{name} must be {_UNSUPPORTED[name]} on a Learned, got {value!r:.80}; look the "
@@ -72,8 +74,8 @@ class Learned(Additive, nn.Embedding):
 
     def _learned_rows(self) -> Tensor:
         weight = self.weight
-        if type(weight) is not nn.Parameter and modules.is_quantised(weight):
+        if private.is_quantised(weight):
             weight = functional.embedding(torch.arange(len(weight), device=weight.device), weight)
         if (at := self.padding_idx) is not None:  # whose row gets no gradient
-            return torch.cat((weight[:at], weight[at : at + 1].detach(), weight[at + 1 :]))
+            return layouts.cat((weight[:at], weight[at : at + 1].detach(), weight[at + 1 :]), 0)
         return weight

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Additive, Periodic, argument, frequency_argument
+from pe_kernels.nn import methods
+from pe_kernels.nn.encoding import Additive, Periodic, argument, frequency_argument
 
 
 class Sinusoidal(Additive, Periodic):
@@ -51,7 +51,14 @@ class Sinusoidal(Additive, Periodic):
     ) -> None:
         super().__init__()
         self._spec = describe(
-            "sinusoidal", (dim, layout, base, shift, frequencies, gain, cos_first)
+            "sinusoidal",
+            dim=dim,
+            layout=layout,
+            base=base,
+            shift=shift,
+            frequencies=frequencies,
+            gain=gain,
+            cos_first=cos_first,
         )
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
@@ -62,4 +69,4 @@ class Sinusoidal(Additive, Periodic):
             >>> Sinusoidal(2).table(torch.tensor(0.5))
             tensor([0.4794, 0.8776])
         """
-        return functional.table(positions, self._spec, dtype)
+        return methods.table(positions, self._spec, dtype)

@@ -1,17 +1,13 @@
 """Pairs of channels, rotated."""
 
 from collections.abc import Iterable, Sequence
-from typing import overload
 
 from torch import Tensor
 
 from pe_kernels.configs import rotary_arguments
 from pe_kernels.core import checks
 from pe_kernels.core.spec import describe
-from pe_kernels.encodings import functional
-from pe_kernels.encodings.base import Periodic, Rotating, argument, frequency_argument
-from pe_kernels.ops.rope import op as rope_op
-from pe_kernels.ops.rope import out as rope_out_op
+from pe_kernels.nn.encoding import Periodic, Rotating, argument, frequency_argument
 
 
 class Rotary(Rotating, Periodic):
@@ -34,8 +30,6 @@ class Rotary(Rotating, Periodic):
         tensor([[0.5403, 0.0000, 0.8415, 0.0000]])
     """
 
-    _rotates = True
-
     base = frequency_argument("base")
     layout = argument("layout")
     gain = argument("gain")
@@ -55,8 +49,16 @@ class Rotary(Rotating, Periodic):
         seq_dim: int | None = None,
     ) -> None:
         super().__init__()
-        block = (dim, layout, base, None, frequencies, gain, False, axes)
-        self._spec = describe("rotary", block, start)
+        self._spec = describe(
+            "rotary",
+            dim=dim,
+            layout=layout,
+            base=base,
+            frequencies=frequencies,
+            gain=gain,
+            axes=axes,
+            start=start,
+        )
         self._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
 
     @classmethod
@@ -98,58 +100,3 @@ class Rotary(Rotating, Periodic):
         if seq_dim is not None:  # the constructor of a subclass may not take it
             arguments["seq_dim"] = seq_dim
         return cls(**arguments)
-
-    @overload
-    def forward(
-        self,
-        x: Tensor,
-        k: None = None,
-        *,
-        positions: Tensor | None = None,
-        offset: int | Tensor = 0,
-        seq_dim: int | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor: ...
-
-    @overload
-    def forward(
-        self,
-        x: Tensor,
-        k: Tensor,
-        *,
-        positions: Tensor | None = None,
-        offset: int | Tensor = 0,
-        seq_dim: int | None = None,
-        out: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor]: ...
-
-    def forward(
-        self,
-        x: Tensor,
-        k: Tensor | None = None,
-        *,
-        positions: Tensor | None = None,
-        offset: int | Tensor = 0,
-        seq_dim: int | None = None,
-        out: Tensor | tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Rotate ``x``, or ``x`` and ``k`` in one call.
-
-        Args:
-            x: ``(..., channels)``, with any strides.
-            k: Like ``x``, with any number of heads. With ``start``, its width may differ too.
-            positions: ``(S,)``, or 2-D over the batch and sequence dims in the order of ``x``.
-                None counts from 0.
-            offset: Added to the positions: an int, or a tensor, scalar or ``(B,)``.
-            seq_dim: The sequence dim. None is the module's own, or else -2, which is refused for
-                four or more dims.
-            out: Where to write: a tensor, or a pair if ``k`` is given. Each is its input, to rotate
-                it in place, or overlaps no other argument. The call must need no gradient.
-        """
-        if self._pe_seq_dim is not None:
-            seq_dim = functional.or_own(seq_dim, self._pe_seq_dim)
-        if out is None:
-            return rope_op.rope(x, k, self._spec, positions, offset, seq_dim)
-        return rope_out_op.rope_out(x, k, self._spec, positions, offset, seq_dim, out)
-
-    _forwards = (forward,)

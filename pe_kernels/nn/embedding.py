@@ -3,16 +3,16 @@
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from pe_kernels import tool_checks, unfused
-from pe_kernels.core import checks, settings
+from pe_kernels.core import checks
 from pe_kernels.core.spec import MAX_WIDTH
-from pe_kernels.encodings import Encoding
-from pe_kernels.encodings import functional as traced
-from pe_kernels.functional import check_encoding, embed
-from pe_kernels.lookup import Lookup, check_width
+from pe_kernels.nn import methods, tool_checks, unfused
+from pe_kernels.nn.encoding import Encoding
+from pe_kernels.nn.functional import check_encoding, embed
+from pe_kernels.nn.lookup import Lookup, check_width
+from pe_kernels.nn.module import EMBEDDING_SIZES, Setting
 
 
 class Embedding(Lookup, nn.Embedding):
@@ -29,9 +29,7 @@ class Embedding(Lookup, nn.Embedding):
         torch.Size([1, 3, 16])
     """
 
-    max_norm: float | None = None  # for older pickles
-
-    embed_scale = settings.read_only("embed_scale", lambda self: self.scale)  # PEFT reads it
+    embed_scale = Setting(lambda self: self.scale)  # PEFT reads it
 
     def __init__(
         self,
@@ -85,7 +83,7 @@ class Embedding(Lookup, nn.Embedding):
             device="meta",
         )
         embedding.weight = nn.Parameter(weight, requires_grad=not checks.flag("freeze", freeze))
-        # The constructor of a subclass may lack these two, or mean something else by them.
+        # The constructor of a subclass may lack these two.
         embedding._pe_dropout = checks.probability("dropout", dropout)
         embedding._pe_seq_dim = checks.optional_integer("seq_dim", seq_dim)
         return embedding
@@ -99,24 +97,32 @@ class Embedding(Lookup, nn.Embedding):
         seq_dim: int | None = None,
     ) -> Tensor:
         """``embed`` with this module's weight, encoding and options."""
-        if self._pe_seq_dim is not None:
-            seq_dim = traced.or_own(seq_dim, self._pe_seq_dim)
-        weight, dropout = self.weight, self._pe_dropout if self.training else 0.0
-        if self._pe_dropout and (isinstance(ids, fx.Proxy) or isinstance(weight, fx.Proxy)):
-            dropout = self._traced_dropout(self._pe_dropout, ids, weight)
+        weight, seq_dim = self.weight, methods.or_own(seq_dim, self._pe_seq_dim)
+        dropout = self._dropout_in_mode(self._pe_dropout, ids, weight)
         if self.max_norm is not None or self.scale_grad_by_freq:  # which only torch's lookup has
             check_encoding(self.encoding)
             rows = functional.embedding(
-                ids, weight, self.padding_idx, self.max_norm, self.__dict__["norm_type"],
-                self.scale_grad_by_freq, self.sparse,
-            )  # fmt: skip
-            skipped = unfused.unencoded_id(
-                self.encode_padding, self.padding_idx, self.num_embeddings
+                ids,
+                weight,
+                padding_idx=self.padding_idx,
+                max_norm=self.max_norm,
+                norm_type=self.__dict__["norm_type"],
+                scale_grad_by_freq=self.scale_grad_by_freq,
+                sparse=self.sparse,
             )
             return unfused.encode_rows(
-                rows, ids, None, self.encoding, positions, offset, seq_dim, self.scale, skipped,
-                dropout,
-            )  # fmt: skip
+                rows,
+                ids,
+                self.encoding,
+                positions=positions,
+                offset=offset,
+                seq_dim=seq_dim,
+                scale=self.scale,
+                unencoded_id=unfused.unencoded_id(
+                    self.encode_padding, self.padding_idx, self.num_embeddings
+                ),
+                dropout=dropout,
+            )
         return embed(
             ids,
             weight,
@@ -131,11 +137,13 @@ class Embedding(Lookup, nn.Embedding):
             dropout=dropout,
         )
 
+    _forwards = (forward,)
+
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *self._changed_options()])
 
     def _checked(self, name: str, value: Any) -> Any:
-        settings.check_describes_weight(self, name, value, settings.EMBEDDING_SIZES)
+        self._check_describes_weight(name, value, EMBEDDING_SIZES)
         return value
 
     @property

@@ -11,7 +11,8 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from pe_kernels.core import private, private_compile
-from pe_kernels.lookup import Lookup
+from pe_kernels.nn.encoding import Encoding
+from pe_kernels.nn.lookup import Lookup
 
 USE_ENCODED = "Use pe.Encoded(nn.Embedding(...), encoding), and apply the tool to its lookup"
 
@@ -50,7 +51,7 @@ def _only_adds(embedding: Lookup) -> bool:
     if embedding.training and embedding._pe_dropout:
         return False
     encoding = embedding.encoding
-    return encoding is None or encoding._adds_only_its_own()
+    return encoding is None or (isinstance(encoding, Encoding) and encoding._adds_only_its_own())
 
 
 @private.constant

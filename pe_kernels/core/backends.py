@@ -11,8 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pe_kernels import libraries
-from pe_kernels.core import checks
+from pe_kernels.core import checks, libraries
 
 NAMES = ("cpp", "triton", "cuda", "reference")
 DEVICE_TYPES = {"cpp": "cpu", "triton": "cuda", "cuda": "cuda"}  # the reference serves any

@@ -17,7 +17,7 @@ class Library:
     """
 
     def __init__(self, name: str, tool: str) -> None:
-        self.path = Path(__file__).resolve().with_name(name)
+        self.path = Path(__file__).resolve().parents[1] / name
         self.problem: str | None = None
         try:
             if not self.path.exists():

@@ -6,25 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pe_kernels.core import checks, symbols
-from pe_kernels.core.spec import as_cos_sin, describe_source, field, without_gain
-from pe_kernels.ops.add import op as add_op
+from pe_kernels.core import checks, private, symbols
+from pe_kernels.core.spec import as_halves, as_sinusoid, describe_source, field, without_gain
+from pe_kernels.ops.add.call import add
 from pe_kernels.ops.common import jagged
 from pe_kernels.ops.common.tokens import check_seq_dim
-from pe_kernels.ops.rope import op as rope_op
-from pe_kernels.ops.rope import out as rope_out_op
 from pe_kernels.ops.rope.angles import frequency_heads
-from pe_kernels.ops.rope.op import Angles
+from pe_kernels.ops.rope.call import Angles, rope
 
 
 @fx.wrap
-def or_own(seq_dim: int | None, own: int) -> int:
+def or_own(seq_dim: int | None, own: int | None) -> int | None:
     """A call's ``seq_dim``, or else its module's. FX knows which only when the graph runs."""
     return own if seq_dim is None else seq_dim
 
 
 @fx.wrap
-def table_spec(x: Tensor, k: Tensor | None, layout: str, dim: int | None, start: int | None) -> str:
+def table_spec(
+    x: Tensor,
+    k: Tensor | None,
+    layout: str,
+    dim: int | None,
+    start: int | None,
+    cos: Tensor | None = None,
+) -> str:
     """That of a ``RotaryTable``, which rotates all the channels from ``start`` unless told less."""
     if dim is not None:
         return describe_source("table", dim, layout, start)
@@ -37,6 +42,12 @@ def table_spec(x: Tensor, k: Tensor | None, layout: str, dim: int | None, start:
         raise ValueError(
             f"the inputs must have one even number of channels from start={start} on, got "
             f"{shapes}; pass dim= and start= to rotate only some"
+        )
+    is_half = isinstance(cos, Tensor) and cos.dim() and 2 * symbols.plain_size(cos, -1) == dim
+    if start is not None and first >= 0 and is_half:
+        raise ValueError(
+            f"dim must be given with start={start} and a table of {dim // 2} entries, got None: "
+            f"dim={dim // 2} rotates that many channels, and dim={dim} takes an entry for each pair"
         )
     return describe_source("table", dim, layout, start)
 
@@ -58,15 +69,21 @@ def learned_spec(frequencies: Tensor, layout: str, start: int | None, gain: floa
 @fx.wrap
 @fx.has_side_effect
 def move(
-    x: Tensor, spec: str, positions: Tensor | None, offset: int | Tensor, seq_dim: int | None,
-    out: Tensor | None, angles: Angles | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    spec: str,
+    *,
+    positions: Tensor | None,
+    offset: int | Tensor,
+    seq_dim: int | None,
+    out: Tensor | None,
+    angles: Angles | None = None,
+) -> Tensor:
     if positions is None:
         positions = _zero_positions(checks.tensor("x", x), seq_dim, field(spec, "num_axes"))
     spec = without_gain(spec)
-    moved = rope_out_op.rope_out(x, None, spec, positions, offset, seq_dim, out, None, angles)
-    assert isinstance(moved, Tensor)
-    return moved
+    return rope(  # type: ignore[no-any-return]
+        x, None, spec, positions=positions, offset=offset, seq_dim=seq_dim, out=out, angles=angles
+    )
 
 
 @fx.wrap
@@ -107,7 +124,7 @@ def _zero_positions(x: Tensor, seq_dim: int | None, axes: int | None) -> Tensor:
 
 @fx.wrap
 def table(positions: Tensor, spec: str, dtype: torch.dtype, angles: Angles | None = None) -> Tensor:
-    """A sinusoid's rows. With learned frequencies, each pair's cosine and sine, interleaved."""
+    """A sinusoid's rows. With learned frequencies, the cosines and then the sines."""
     checks.tensor("positions", positions)
     checks.dtype("dtype", dtype, checks.FLOATS)
     if positions.layout == torch.jagged:
@@ -118,15 +135,17 @@ def table(positions: Tensor, spec: str, dtype: torch.dtype, angles: Angles | Non
         if positions.dim() == 0 or shape[-1] != axes:
             raise ValueError(f"positions must have shape (..., {axes}), got {tuple(shape)}")
         shape = shape[:-1]
+    if angles is None and len(shape) in (1, 2):
+        zeros = positions.new_zeros(dim, dtype=dtype).expand(*shape, dim)
+        return add(zeros, spec, positions=positions)
     flat = positions.reshape(-1) if axes is None else positions.reshape(-1, axes)
-    if angles is None or (frequencies := angles[0]) is None:
-        zeros = flat.new_zeros(dim, dtype=dtype).expand(flat.shape[0], dim)
-        return add_op.add(zeros, spec, None, flat, 0, 0, 1.0, 0.0, True).view(*shape, dim)
+    if angles is None:
+        return private.view_of_temporary(table(flat, spec, dtype), (*shape, dim))
     # The pair (1, 0) rotates to (cos, sin).
-    units = (torch.arange(dim, device=flat.device) % 2 == 0).to(dtype)
+    frequencies = angles["frequencies"]
+    units = (torch.arange(dim, device=flat.device) < dim // 2).to(dtype)
     units = units.expand(flat.shape[0], frequency_heads(frequencies), dim)
-    rotated = rope_op.rope(units, None, spec, flat, 0, 0, None, angles)
-    assert isinstance(rotated, Tensor)
+    rotated: Tensor = rope(units, None, spec, positions=flat, seq_dim=0, angles=angles)
     return rotated.reshape(*shape, *frequencies.shape[-2:-1], dim)
 
 
@@ -134,7 +153,9 @@ def table(positions: Tensor, spec: str, dtype: torch.dtype, angles: Angles | Non
 def cos_sin(
     positions: Tensor, spec: str, dtype: torch.dtype, angles: Angles | None = None
 ) -> tuple[Tensor, Tensor]:
-    pairs = table(positions, as_cos_sin(spec), dtype, angles).unflatten(
-        -1, (field(spec, "dim") // 2, 2)
-    )
-    return pairs.select(-1, 0).contiguous(), pairs.select(-1, 1).contiguous()
+    if angles is None:
+        cos = table(positions, as_sinusoid(spec, "cos"), dtype)
+        return cos, table(positions, as_sinusoid(spec, "sin"), dtype)
+    cos, sin = table(positions, as_halves(spec), dtype, angles).chunk(2, -1)
+    dense = torch.contiguous_format
+    return cos.clone(memory_format=dense), sin.clone(memory_format=dense)

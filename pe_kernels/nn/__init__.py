@@ -1,0 +1,1 @@
+"""The modules, and the public functions that take them."""
