@@ -1,10 +1,12 @@
 """``Encoded``, and encodings that something else has claimed inside a lookup."""
 
+import contextlib
 import copy
 import pickle
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -301,3 +303,32 @@ def test_a_hooked_encoding_does_not_hide_a_weight_without_its_input():
     rope = hooked(pe.Rotary(8, layout="half"))
     with pytest.raises(ValueError, match="k_weight"):
         pe.norm_rotate(torch.randn(5, 8), None, rope, None, torch.ones(8))
+
+
+def test_a_compiled_lookup_sees_a_forward_that_is_set_on_its_encoding():
+    torch.compiler.reset()
+    model = pe.Embedding(6, 8, pe.Sinusoidal(8))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled(IDS)
+    model.encoding.forward = torch.tanh
+    assert_close(compiled(IDS), model.weight[IDS].tanh())
+
+
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+def test_a_checkpoint_that_is_hooked_in_only_one_of_its_runs(hooked):
+    rope, q = pe.Rotary(8, layout="half"), torch.randn(5, 8, requires_grad=True)
+
+    def step(q):
+        return pe.norm_rotate(q, None, rope, positions=torch.arange(5)).sin().sum()
+
+    def hook(run):
+        is_hooked = run == hooked
+        return (
+            rope.register_forward_hook(lambda *_: None) if is_hooked else contextlib.nullcontext()
+        )
+
+    with hook("forward"):
+        loss = torch.utils.checkpoint.checkpoint(step, q, use_reentrant=False)
+    with hook("backward"):
+        found = torch.autograd.grad(loss, q)
+    assert_close(found, torch.autograd.grad(step(q), q))

@@ -100,5 +100,5 @@ def test_the_compile_cache_does_not_serve_the_gradient_of_another_version(packag
 
     assert (run(), run()) == ("-0.84 0\n", "-0.84 1\n")
     file = package / "ops/rope/op.py"
-    file.write_text(file.read_text().replace("not ctx.inverse", "ctx.inverse"))
+    file.write_text(file.read_text().replace("not is_inverse", "is_inverse"))
     assert run() == "0.84 0\n"

@@ -4,14 +4,18 @@ Any of them may vanish in a release of torch, so each has a stand-in that is slo
 ``missing`` lists those that were not found.
 """
 
+import contextlib
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -37,9 +41,13 @@ def _question(path: str) -> Callable[[], bool]:
 
 has_dispatch_mode = _question("_C._len_torch_dispatch_stack")
 has_transform = _question("_C._are_functorch_transforms_active")
+may_autocast = _question("_C._is_any_autocast_enabled")
 _compile_context = _find("_guards.CompileContext.try_get")
 _function_modes = _find("overrides._get_current_function_mode_stack")
-_graph_task = _find("_C._current_graph_task_id")
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_no_dispatch_modes = _find("utils._python_dispatch._disable_current_modes")
+_no_function_modes = _find("_C.DisableTorchFunction")
+_no_transforms = _find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 _assert_async = _find("_assert_async")
 _unsafe_view = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
 _call_boxed = _find("_C._dispatch_call_boxed")
@@ -50,6 +58,9 @@ _GLOBAL_HOOKS = tuple(
     {0: None} if (hooks := _find(f"nn.modules.module._global_{kind}_hooks")) is None else hooks
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )
+
+# For each checkpoint that may still run again, the modules that were hooked in its first run.
+_touched: dict[int, set[int]] = {}
 
 # Negative outside forward-mode AD.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
@@ -130,45 +141,74 @@ def assert_on_device(condition: Tensor, message: str) -> bool:
     return True
 
 
-def is_in_backward() -> bool:
-    return _graph_task is not None and _graph_task() != -1
-
-
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
-
-
 def is_untouched(
     module: torch.nn.Module, forwards: tuple[Callable[..., object], ...], alone: bool = False
 ) -> bool:
     """Whether calling it would run one of ``forwards``, and nothing else.
 
-    ``alone`` leaves out the hooks that are on every module.
+    ``alone`` leaves out the hooks that are on every module. A checkpoint that runs again must save
+    what it did the first time, so it gets the answer that it got then.
     """
-    if not alone and any(_GLOBAL_HOOKS):
-        return False
+    is_traced, own = is_dynamo_compiling(), module.__dict__  # quicker than its attributes
     try:
-        if (
-            type(module).forward not in forwards
-            or module._forward_pre_hooks
-            or module._forward_hooks
-            or module._backward_pre_hooks
-            or module._backward_hooks
-        ):
-            return False
-    except AttributeError:  # torch keeps hooks elsewhere
-        return False
-    if "forward" not in module.__dict__:
-        return True
-    # accelerate replaces the instance's forward, and leaves the bound original when it is done.
-    forward = module.forward
-    return getattr(forward, "__func__", None) in forwards and forward.__self__ is module  # type: ignore[attr-defined]
+        untouched = type(module).forward in forwards and not (
+            own["_forward_pre_hooks"]
+            or own["_forward_hooks"]
+            or own["_backward_pre_hooks"]
+            or own["_backward_hooks"]
+            or (not alone and any(_GLOBAL_HOOKS))
+        )
+    except KeyError:  # torch keeps hooks elsewhere
+        untouched = False
+    if untouched and (is_traced or "forward" in own):
+        forward: Any = module.forward  # Dynamo guards on one of the instance only if it is read
+        # accelerate replaces the instance's forward, and leaves the bound original when it is done.
+        untouched = "forward" not in own or (
+            getattr(forward, "__func__", None) in forwards and forward.__self__ is module
+        )
+    if alone or is_traced or (untouched and not _touched):
+        return untouched
+    return _as_in_first_run(module, untouched)
+
+
+def _as_in_first_run(module: torch.nn.Module, untouched: bool) -> bool:
+    hooks = _saved_tensor_hooks and _saved_tensor_hooks(True)
+    pack = inspect.unwrap(hooks[0]) if hooks else None
+    if not inspect.isfunction(pack) or pack.__module__ != "torch.utils.checkpoint":
+        return untouched
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:  # it is running again
+        return id(module) not in _touched.get(id(cells["target_frame_ref"].cell_contents()), ())
+    if "frame" in cells and not untouched:
+        frame = cells["frame"].cell_contents
+        if id(frame) not in _touched:
+            weakref.finalize(frame, _touched.pop, id(frame))
+        _touched.setdefault(id(frame), set()).add(id(module))
+    return untouched
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Runs code as a new thread would: free of the caller's modes, transforms and tracers."""
+    if None in (_no_dispatch_modes, _no_transforms, _no_function_modes):
+        raise RuntimeError(f"torch {torch.__version__} lacks a private name that this needs")
+    with contextlib.ExitStack() as stack:
+        for context in (_no_dispatch_modes, _no_function_modes, _no_transforms):
+            stack.enter_context(context())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if _saved_tensor_hooks is None or _saved_tensor_hooks(True):  # a checkpoint's would count
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            )
+        yield
 
 
 def has_watched_child(module: torch.nn.Module) -> bool:
     """Whether a forward hook sees a child's output. Torch's own, which shard, do not count."""
     for child in module._modules.values():
-        if hooks := getattr(child, "_forward_hooks", None):
+        if child is not None and (hooks := child.__dict__.get("_forward_hooks")):
             for hook in hooks.values():
                 if not getattr(hook, "__module__", "").startswith("torch."):
                     return True
@@ -185,6 +225,10 @@ def is_quantised(weight: object) -> bool:
     if type(weight) in _PLAIN:
         return False
     return hasattr(type(weight), "__tensor_flatten__") and not is_dtensor(weight)
+
+
+def is_of_the_compiler(module_name: str) -> bool:
+    return module_name.startswith("torch._dynamo")
 
 
 def is_functional(x: Tensor) -> bool:

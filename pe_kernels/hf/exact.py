@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from pe_kernels.core import symbols
 from pe_kernels.hf import subclasses
+from pe_kernels.hf.fusion.norm_check import foreign_code
 
 POSITIONS = "position_ids"
 DEVICES_WITH_FLOAT64 = ("cpu", "cuda", "meta")
@@ -46,6 +49,8 @@ class _Float64Angles(TorchFunctionMode):
         if name in _ENDS or not self._is_derived(args):
             return func(*args, **kwargs)
         if name in _TABLES:
+            if symbols.is_exporting() or symbols.in_onnx():  # for runtimes with no float64 sines
+                args = [*map(_narrowed, args[:-1]), _narrowed(_within_a_turn(args[-1]))]
             table = _narrowed(func(*args, **kwargs))
             # This makes Inductor store it. It would compute float64 sines again in every layer.
             return table.as_strided(table.shape, table.stride()) if is_dynamo_compiling() else table
@@ -55,7 +60,7 @@ class _Float64Angles(TorchFunctionMode):
         elif name in _CASTS and self._is_derived(args[:1]):
             result = func(*args, **kwargs)
             if getattr(result, "dtype", None) == torch.float32:
-                result = args[0].to(result.device, torch.float64)
+                result = args[0].to(result.device, torch.float64, copy=result is not args[0])
         else:
             result = func(*_in_one_dtype(name, args), **kwargs)
         for each in result if type(result) is tuple else (result,):
@@ -86,6 +91,11 @@ def _in_one_dtype(name: str, args: Any) -> Any:
     dtype = dtypes[0] if writes else torch.float64
     both = (torch.float32, torch.float64)
     return [x.to(dtype) if kind in both else x for x, kind in zip(args, dtypes, strict=True)]
+
+
+def _within_a_turn(angles: Tensor) -> Tensor:
+    turn = torch.tensor(math.tau, dtype=angles.dtype, device=angles.device)
+    return angles - (angles / turn).round() * turn
 
 
 def _narrowed(x: Tensor) -> Tensor:
@@ -125,7 +135,11 @@ class Exact(subclasses.Patch):
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             positions = args[index] if index < len(args) else kwargs.get(POSITIONS)
-            is_exact = isinstance(positions, Tensor) and hasattr(self, "_pe_base")
+            is_exact = (
+                isinstance(positions, Tensor)
+                and hasattr(self, "_pe_base")
+                and not foreign_code(self)
+            )
             if not is_exact or positions.device.type not in DEVICES_WITH_FLOAT64:  # type: ignore[union-attr]
                 return base.forward(self, *args, **kwargs)
             mode = _Float64Angles(positions)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """The patch of an attention module: it runs a copy of its own code that calls the kernels."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +13,17 @@ from pe_kernels.hf.fusion import copies, runtime
 
 # Up to here a compiler does better with the model's own code, which it fuses into its neighbours.
 _FEW_TOKENS = 8
+_ATTENTION = re.compile(r"Attention|Attn")
 
 
 def _has_few_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     x = args[0] if args else kwargs.get("hidden_states")
     return isinstance(x, Tensor) and symbols.always_holds(x.numel() <= _FEW_TOKENS * x.shape[-1])
+
+
+def is_attention(module: nn.Module) -> bool:
+    """By the name of its class, or of one that this derives from."""
+    return any(_ATTENTION.search(cls.__name__) for cls in type(module).__mro__)
 
 
 def has_hub_kernel(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 from pe_kernels.core import checks
 from pe_kernels.hf import exact, fused, sinusoids, subclasses
 from pe_kernels.hf.fusion import copies
+from pe_kernels.hf.fusion.norm_check import foreign_code
 
 _IN_ORDER = (exact.Exact, fused.Fused, sinusoids.Lookup, sinusoids.PadRule)
 
@@ -15,9 +16,9 @@ _IN_ORDER = (exact.Exact, fused.Fused, sinusoids.Lookup, sinusoids.PadRule)
 def patch(model: Any) -> list[str]:
     """Move a model's rotary or sinusoidal positions onto the kernels, in place.
 
-    The model keeps making its own tables. Its rotation, and an RMS norm of q and k before it, take
-    one pass. Weights, state-dict keys and other models in the process stay as they are. Whatever
-    cannot be patched is left as it is, and ``explain`` says why.
+    The model keeps making its own tables. Its rotation, and a norm of q and k before it, take one
+    pass. Weights, state-dict keys and other models in the process stay as they are. Only code of
+    transformers, diffusers or torch is replaced. The rest is left, and ``explain`` says why.
 
     Args:
         model: A model of transformers or diffusers, a module that holds some, or a pipeline.
@@ -52,11 +53,11 @@ def patch_for(module: nn.Module, parent: nn.Module | None) -> subclasses.Patch |
         kind = sinusoids.Lookup
     if kind is None:
         reasons = (x for x in fused.copies_of(module) if isinstance(x, str))
-        is_attention = "attention" in type(module).__name__.lower()
+        is_attention = fused.is_attention(module)
         return next((x for x in reasons if is_attention and x != copies.NO_ROTATION), None)
     if subclasses.has_own_forward(module):
         return "another library has set a forward on it"
-    return subclasses.PATCHES[kind.name]
+    return (kind is not fused.Fused and foreign_code(module)) or subclasses.PATCHES[kind.name]
 
 
 def unpatch(model: Any) -> list[str]:

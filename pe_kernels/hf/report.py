@@ -15,12 +15,11 @@ from pe_kernels.core import private
 from pe_kernels.hf import exact, fused, patching, subclasses
 from pe_kernels.hf.fusion import copies, deferred, runtime
 from pe_kernels.hf.fusion.cache import CANNOT_RUN
-from pe_kernels.hf.fusion.norm_check import norm_of
+from pe_kernels.hf.fusion.norm_check import foreign_code, norm_of
 
 YES, NONE, UNKNOWN = "yes", "none", "not known until it is called"
 INSIDE = "the rotations inside it are tried one by one"
 _HEADER = ("Attention", "Modules", "Exact tables", "Fused rotation", "Fused norm")
-_ATTENTION = re.compile(r"Attention|Attn")
 _ROTARY = re.compile(r"rotary|rope|pos_?embed", re.IGNORECASE)
 _OF_Q_OR_K = re.compile(r"(^|_)(q|k|qk|query|key)(_(?![ab]_)|$)")
 
@@ -78,8 +77,8 @@ def _verdicts(name: str, modules: dict[str, nn.Module]) -> tuple[str, str, str, 
     found = list(fused.copies_of(module))
     working = [each for each in found if not isinstance(each, str)]
     sites = [site for each in working for site in each.sites]
-    inside = (type(each).__name__ for each in itertools.islice(module.modules(), 1, None))
-    if not sites and (not _ATTENTION.search(label) or any(map(_ATTENTION.search, inside))):
+    inside = itertools.islice(module.modules(), 1, None)
+    if not sites and (not fused.is_attention(module) or any(map(fused.is_attention, inside))):
         return None
     if any(each.calls_processor for each in working):
         label += f" with {type(getattr(module, copies.PROCESSOR, None)).__name__}"
@@ -130,18 +129,22 @@ def _exactness(module: nn.Module) -> str:
     if not (exact.has_frequencies(module) and exact.takes_positions(cls)):
         return f"{cls.__name__} does not multiply position_ids by an inv_freq"
     devices = {each.device.type for each in module.buffers()} - {*exact.DEVICES_WITH_FLOAT64}
+    if foreign := foreign_code(module):
+        return f"{cls.__name__}: {foreign}"
     return _obstacle(module) or (
         f"exact angles need a CPU or CUDA, not {devices}" if devices else YES
     )
 
 
 def _rotation(module: nn.Module, sites: list[copies.Site]) -> str:
-    latest, callees = vars(module).get("_pe", {}), [site.callee() for site in sites]
-    seen = {x: plan for x, plan in latest.items() if x in callees or None in callees}
-    names = {callee: site.name for callee, site in zip(callees, sites, strict=True)}
-    verdicts = {names.get(x, sites[0].name): _with_inside(x, plan) for x, plan in seen.items()}
-    if not seen:
-        verdicts = {site.name: _guess(site) for site in sites}
+    callees = {site.name: site.callee() for site in sites}
+    names = {runtime.name_of(callee): name for name, callee in callees.items()}
+    verdicts = {}
+    for called, plan in vars(module).get("_pe", {}).items():
+        if called in names or None in callees.values():
+            name = names.get(called, sites[0].name)
+            verdicts[name] = _with_inside(callees[name], plan)
+    verdicts = verdicts or {site.name: _guess(site) for site in sites}
     return _all(
         YES if not isinstance(plan, str) else plan if plan == UNKNOWN else f"{name}: {plan}"
         for name, plan in verdicts.items()
@@ -185,7 +188,9 @@ def _norms(module: nn.Module, working: list[copies.Copy]) -> Iterator[str]:
         if name not in reaching and not _OF_Q_OR_K.search(name):
             continue
         weight = next(norm.parameters(), torch.empty(8))
-        verdict = norm_of(norm, 4, weight.shape[-1] if weight.dim() else 1, weight.dtype)
+        verdict = norm_of(
+            norm, 4, weight.shape[-1] if weight.dim() else 1, weight.dtype, None, False
+        )
         if isinstance(verdict, str):
             yield f"{name}: {verdict}"
         elif private.has_watched_child(module):

@@ -1,5 +1,6 @@
 """The patch of a sinusoid table: the model reads its stored rows, and the kernel makes the rest."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pe_kernels.core import private
 from pe_kernels.core.backends import use_backend
 from pe_kernels.hf import subclasses
-from pe_kernels.hf.fusion.purity import package_of
+from pe_kernels.hf.fusion import origin
+from pe_kernels.hf.fusion.norm_check import foreign_code
 from pe_kernels.nn.sinusoidal import Sinusoidal
 
 _ROWS = 16  # that are compared
@@ -50,6 +53,9 @@ def _rows(stored: Tensor, encoding: Sinusoidal, positions: Tensor, count: int) -
 
 class _Endless(nn.Embedding):
     def forward(self: Any, input: Tensor) -> Tensor:
+        if private.is_free_to_read(input):
+            with contextlib.suppress(IndexError):  # nearly always, the stored rows are enough
+                return super().forward(input)
         count = self.weight.shape[0]
         return _rows(super().forward(input.clamp(max=count - 1)), self._pe, input, count)
 
@@ -63,10 +69,8 @@ class Lookup(subclasses.Patch):
         # Values cannot say whether a table is meant to be a sinusoid, so only names qualify one.
         if not isinstance(module, nn.Embedding) or "Sinusoid" not in type(module).__name__:
             return False
-        if (
-            not hasattr(module, "create_weight")
-            or package_of(type(module).__init__) != "transformers"
-        ):
+        makers = (type(module).__init__, getattr(type(module), "create_weight", None))
+        if not all(map(origin.is_own, makers)):
             return False
         return _encoding(type(module), module.embedding_dim) is not None
 
@@ -84,16 +88,14 @@ class PadRule(subclasses.Patch):
     name = "sinusoid with padding"
 
     def fits(self, module: Any) -> bool:
-        forward = inspect.unwrap(type(module).forward)
-        if "weights" not in module._buffers or package_of(forward) != "transformers":
+        if "weights" not in module._buffers or foreign_code(module):
             return False
-        if list(inspect.signature(forward).parameters)[1:] not in _PAD_RULES:
+        if list(inspect.signature(type(module).forward).parameters)[1:] not in _PAD_RULES:
             return False
         return _encoding(type(module), module.weights.shape[1]) is not None
 
     def members(self, base: type[nn.Module]) -> dict[str, Callable[..., Any]]:
-        known = base.forward
-        past_name = list(inspect.signature(known).parameters)[-1]
+        past_name = list(inspect.signature(base.forward).parameters)[-1]
 
         def forward(
             self: Any, input_ids: Any = None, inputs_embeds: Any = None, *args: Any, **kwargs: Any
@@ -102,7 +104,7 @@ class PadRule(subclasses.Patch):
             pad, count = self.padding_idx, self.weights.shape[0]
             length = (inputs_embeds if input_ids is None else input_ids).shape[1]
             is_stored = not isinstance(past, Tensor) and pad + 1 + length + past <= count
-            if is_stored or base.forward is not known or not hasattr(self, "_pe"):
+            if is_stored or not hasattr(self, "_pe") or foreign_code(self):
                 return base.forward(self, input_ids, inputs_embeds, *args, **kwargs)
             if input_ids is None:
                 positions = self.create_position_ids_from_inputs_embeds(inputs_embeds, past, pad)

@@ -5,7 +5,7 @@ The object stays, with its weights, buffers and hooks, so checkpoints, optimizer
 """
 
 import functools
-import types
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -40,8 +40,36 @@ class Patch:
         """Runs before the module is restored."""
 
 
-@functools.cache
+class _Forward:
+    """A patch's ``forward``, which only instances have.
+
+    Tools such as modelopt take a subclass for a class that they know only if the two classes have
+    the same ``forward``.
+    """
+
+    def __init__(self, base: type[nn.Module]) -> None:
+        self.base = base
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        return self.base.forward if module is None else module._pe_forward
+
+
+_subclasses: dict[tuple[str, type], type[nn.Module]] = {}  # shared, as compiled code then is
+
+
 def _subclass(name: str, base: Any) -> type[nn.Module]:
+    """A new one if a user has edited the last: the edit was meant for the models that had it."""
+    if (name, base) not in _subclasses or _is_edited(_subclasses[name, base]):
+        _subclasses[name, base] = _new_subclass(name, base)
+    return _subclasses[name, base]
+
+
+def _is_edited(cls: Any) -> bool:
+    changed = {name for name, x in vars(cls).items() if x is not cls._pe_members.get(name)}
+    return not changed <= {"_pe_members", "__slotnames__"}  # pickle adds the last
+
+
+def _new_subclass(name: str, base: Any) -> type[nn.Module]:
     def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         """``type(module)(config)`` makes a new module, which is not patched."""
         if is_outermost(self):
@@ -51,16 +79,21 @@ def _subclass(name: str, base: Any) -> type[nn.Module]:
             PATCHES[name].enter(self)
 
     def reduce(self: Any, protocol: int) -> Any:
-        if not is_outermost(self):
+        if not is_outermost(self) or _is_edited(type(self)):
             return base.__reduce_ex__(self, protocol)
         return blank, (name, base), self.__getstate__()
 
     members: dict[str, Any] = PATCHES[name].members(base) | {"__init__": init}
     for method, function in members.items():  # libraries read their signatures
         functools.update_wrapper(function, getattr(base, method), updated=())
+    if "forward" in members:
+        members |= {"forward": _Forward(base), "_pe_forward": members["forward"]}
     members |= {"_pe_patch": name, "_pe_base": base, "__reduce_ex__": reduce}
     # transformers and FSDP choose modules by the name, and the first tells its own by the module.
-    return type(base.__name__, PATCHES[name].bases(base), members | {"__module__": base.__module__})
+    members["__module__"] = base.__module__
+    cls: Any = type(base.__name__, PATCHES[name].bases(base), members)
+    cls._pe_members = dict(vars(cls))
+    return cls  # type: ignore[no-any-return]
 
 
 def blank(name: str, base: Any) -> nn.Module:
@@ -96,9 +129,13 @@ def remove(module: Any) -> None:
     _set_class(module, module._pe_base)
 
 
+def _bound_forward(module: nn.Module) -> Any:
+    return inspect.getattr_static(type(module), "forward").__get__(module)
+
+
 def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where the hooks of accelerate and diffusers keep the class's forward, already bound."""
-    bound = types.MethodType(type(module).forward, module)
+    bound = _bound_forward(module)
     holders = [module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())]
     return [
         (vars(holder), name)
@@ -112,4 +149,4 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     places = _bound_forwards(module)
     module.__class__ = cls
     for holder, name in places:
-        holder[name] = types.MethodType(cls.forward, module)
+        holder[name] = _bound_forward(module)

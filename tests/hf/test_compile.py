@@ -164,3 +164,12 @@ def test_torch_func():
 
     embeds = torch.randn(3, 9, 64)
     tiny.assert_same(*(next(iter(each_gradient(model).values())) for model in (patched, stock)))
+
+
+def test_an_exported_model_takes_no_sine_of_a_float64():
+    """onnxruntime 1.24 has none."""
+    patched = Logits(tiny.patched_copy(tiny.decoder("qwen3", num_hidden_layers=1))).eval()
+    program = torch.export.export(patched, (tiny.ids(), torch.tensor([3])))
+    graphs = [each.graph for each in program.graph_module.modules()]
+    sines = [x for graph in graphs for x in graph.nodes if x.name.startswith(("sin", "cos"))]
+    assert sines and {x.meta["val"].dtype for x in sines} == {torch.float32}

@@ -1,6 +1,8 @@
 """A patched model equals the unpatched one, whatever is done to both, before or after."""
 
+import contextlib
 import copy
+import functools
 import pickle
 import random
 import sys
@@ -269,6 +271,82 @@ def test_code_that_is_rebound(monkeypatch, owner, name, change, is_compiled):
     tiny.assert_same(tiny.output(model), tiny.output(stock))
     monkeypatch.undo()
     assert torch.equal(tiny.output(model), before)
+
+
+def bend(function):
+    """The same function with its largest results clipped. Half of them pass for the original."""
+
+    def bent(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if isinstance(result, tuple):
+            return result[0].clamp(max=0.7 * result[0].max().detach()), *result[1:]
+        return result.clamp(max=0.7 * result.max().detach())
+
+    return (
+        functools.wraps(function)(bent) if random.Random(function.__name__).random() < 0.5 else bent
+    )
+
+
+def edit_code(draw, models, monkeypatch):
+    """One edit of all of them: on an instance, by a subclass, on the class or on the globals."""
+    layer, kind = (
+        draw.randrange(2),
+        draw.choice(["instance", "subclass", "empty", "class", "global"]),
+    )
+    part = draw.choice(["rotary", "attention", "norm"])
+    modules = [getattr(Parts(model, layer), part) for model in models]
+    library = next(x for x in type(modules[-1]).__mro__ if x.__module__.startswith("transformers"))
+    method = draw.choice([name for name in ("forward", "_norm") if hasattr(library, name)])
+    if kind == "global":
+        code = sys.modules[library.__module__]
+        name = draw.choice(["rotate_half", "apply_rotary_pos_emb"])
+        function = getattr(code, name)
+        monkeypatch.setattr(
+            code, name, bend(function) if name == "rotate_half" else halved(function)
+        )
+    elif kind == "class":
+        monkeypatch.setattr(library, method, bend(getattr(library, method)))
+    for module in modules if kind == "instance" else ():
+        setattr(module, method, bend(getattr(module, method)))
+    for module in modules if kind in ("subclass", "empty") else ():
+        module.__class__ = subclass(type(module), method if kind == "subclass" else None)
+
+
+def subclass(base, method):
+    def inherited(self, *args, **kwargs):
+        return getattr(super(cls, self), method)(*args, **kwargs)
+
+    cls = type(base.__name__, (base,), {method: bend(inherited)} if method else {})
+    return cls
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_edits_of_code(seed, monkeypatch):
+    draw = random.Random(seed)
+    family, steps = draw.choice(["qwen3", "gemma3_text", "olmo2"]), 3
+    stock = tiny.decoder(family, use_cache=False)
+    model = copy.deepcopy(stock)
+    patched_at, compiled_at = (
+        draw.randrange(steps),
+        draw.randrange(steps) if seed % 4 == 0 else None,
+    )
+    torch.compiler.reset()
+    for step in range(steps):
+        if step == patched_at:
+            with contextlib.suppress(ValueError):  # nothing of the library's is left
+                hf.patch(model)
+        if step == compiled_at:
+            for layer in (*model.model.layers, *stock.model.layers):
+                layer.compile(backend="eager")
+        tiny.output(model), tiny.output(stock)  # so that all that can be remembered is
+        edit_code(draw, (model, stock), monkeypatch)
+        with torch.compiler.set_stance("force_eager"):
+            expected = tiny.output(stock)
+        if not torch.allclose(tiny.output(stock), expected, atol=1e-4):
+            torch.compiler.reset()  # torch itself misses some edits of a compiled model
+        tiny.assert_same(tiny.output(model), expected)
+    if compiled_at is None:
+        tiny.assert_same_training(model, stock)
 
 
 def test_code_that_is_reloaded_in_place(monkeypatch):

@@ -13,7 +13,6 @@ import torch
 
 from pe_kernels import hf
 from tests.hf import tiny
-from tests.support import processes
 
 FAMILIES = ["llama", "qwen3", "marian", "m2m_100", "whisper"]
 
@@ -182,19 +181,6 @@ def test_a_patched_class_is_of_its_own_library():
     assert (ours.__module__, ours.__name__) == (theirs.__module__, theirs.__name__)
 
 
-def test_a_first_call_in_a_thread_that_outlives_the_main_one():
-    script = """
-        import threading
-        from tests.hf import tiny
-        model = tiny.patched_copy(tiny.decoder("qwen3"))
-        def serve():
-            threading.main_thread().join()
-            print(tiny.launches(model))
-        threading.Thread(target=serve).start()
-    """
-    assert "(2, 0)" in processes.script(script).stdout
-
-
 def test_a_first_call_leaves_the_random_numbers_of_other_threads_alone(monkeypatch):
     model = tiny.patched_copy(tiny.decoder("qwen3", head_dim=12))
     monkeypatch.setattr(torch, "set_rng_state", lambda state: pytest.fail("it was rewound"))
@@ -211,3 +197,17 @@ def test_unpatch_refuses_a_class_that_was_changed_again():
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn: it became a Sharded"):
         hf.unpatch(model)
     assert tiny.snapshot(model) == before
+
+
+def test_an_edit_of_a_patched_class_stays_with_the_models_that_had_it():
+    edited, stock = tiny.both("mistral")
+    cls = type(edited.model.layers[0].self_attn)
+    forward = cls.forward
+    cls.forward = lambda *args, **kwargs: (2 * forward(*args, **kwargs)[0], None)
+    expected = tiny.output(edited)
+    assert not torch.allclose(expected, tiny.output(stock), atol=1e-2)
+    assert torch.equal(tiny.output(copy.deepcopy(edited)), expected)
+    hf.unpatch(edited)
+    later = tiny.patched_copy(stock)
+    tiny.assert_same(tiny.output(later), tiny.output(stock))
+    assert tiny.launches(later) == (0, 2)

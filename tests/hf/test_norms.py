@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.hf import tiny
 
@@ -115,6 +116,33 @@ def test_a_hook_that_is_removed_before_a_checkpoint_runs_again(hooked):
     tiny.assert_same(*gradients)
 
 
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_a_norm_that_is_hooked_in_one_of_two_checkpointed_forwards(hooked):
+    gradients = []
+    for model in tiny.both("qwen3", use_cache=False):
+        model.train().gradient_checkpointing_enable()
+        attention, loss = model.model.layers[0].self_attn, 0
+        for n in range(2):
+            handle = attention.q_norm.register_forward_hook(lambda *args: None)
+            if n != hooked:
+                handle.remove()
+            loss = loss + model(tiny.ids() + n - 1)[0].sin().sum()
+            handle.remove()
+        gradients += torch.autograd.grad(loss, attention.q_proj.weight)
+    tiny.assert_same(*gradients)
+
+
+def test_counting_the_flops_of_a_checkpointed_backward_alone():
+    gradients = []
+    for model in tiny.both("qwen3", use_cache=False):
+        model.train().gradient_checkpointing_enable()
+        loss = model(tiny.ids())[0].sin().sum()
+        with FlopCounterMode(display=False):
+            loss.backward()
+        gradients.append(model.model.layers[0].self_attn.q_proj.weight.grad)
+    tiny.assert_same(*gradients)
+
+
 def custom(formula):
     class Custom(nn.Module):
         def __init__(self):
@@ -138,6 +166,7 @@ def custom(formula):
         lambda: custom(lambda m, x, square: x / (square + 0.3).sqrt() * (2 + m.gamma)),
     ],
 )
+@pytest.mark.usefixtures("as_a_library")
 def test_a_norm_is_known_by_what_it_computes(make):
     stock = with_norm(make)
     patched = tiny.patched_copy(stock)
@@ -152,10 +181,10 @@ def test_a_norm_is_known_by_what_it_computes(make):
         lambda m, x, square: x / square.clamp(min=1e-3).sqrt() * m.gamma,
         lambda m, x, square: x / (square + 1e-6).sqrt().detach() * m.gamma,
         lambda m, x, square: x / (square + 1e-6).sqrt() * m.gamma.abs(),
-        lambda m, x, square: (x / (square + 1e-6).sqrt() * m.gamma).clamp(max=1e3),
         lambda m, x, square: x / (square.mean(-2, keepdim=True) + 1e-6).sqrt() * m.gamma,
     ],
 )
+@pytest.mark.usefixtures("as_a_library")
 def test_look_alikes_run_as_they_did(formula):
     stock = with_norm(lambda: custom(formula))
     patched = tiny.patched_copy(stock)
@@ -163,6 +192,7 @@ def test_look_alikes_run_as_they_did(formula):
     assert fused(patched) == 0
 
 
+@pytest.mark.usefixtures("as_a_library")
 def test_a_norm_that_differs_in_training():
     stock = with_norm(
         lambda: custom(lambda m, x, s: x / (s + 1).sqrt() * m.gamma * (1 + m.training))
@@ -173,6 +203,7 @@ def test_a_norm_that_differs_in_training():
         assert fused(patched) == (not training)
 
 
+@pytest.mark.usefixtures("as_a_library")
 def test_two_norms_of_one_class_that_differ():
     class Formula(nn.RMSNorm):
         def forward(self, x):

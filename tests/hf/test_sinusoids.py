@@ -114,3 +114,10 @@ def test_another_pad_rule_is_left_as_it_is():
 
 def test_a_table_of_another_form_is_refused():
     tiny.assert_refused(tiny.seq2seq("fsmt", src_vocab_size=64, tgt_vocab_size=64), "known form")
+
+
+def test_stored_rows_are_read_with_no_kernel():
+    model = tiny.patched_copy(tiny.seq2seq("marian"))
+    with torch.profiler.profile() as profile:
+        tiny.output(model, **inputs_of("marian"))
+    assert not [each.name for each in profile.events() if "pe_kernels" in each.name]

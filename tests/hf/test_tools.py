@@ -57,7 +57,7 @@ def offload(model, monkeypatch):
 
 # Each with the launches that are left, with a norm and without.
 TOOLS = {
-    "liger": (like_liger, (0, 2)),  # the plain rotation inside the other
+    "liger": (like_liger, (0, 0)),
     "use_kernels": (hub_kernel, (1, 0)),
     "lora": (lora, (2, 0)),
     "a norm that PEFT saves": (lambda *args: lora(*args, modules_to_save=["q_norm"]), (2, 2)),
@@ -107,3 +107,30 @@ def test_adaption_prompt():
             layer.self_attn.adaption_gate.data.fill_(1)
         results.append(model(input_ids=tiny.ids())[0])
     tiny.assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in ("phi3", "gpt_neox", "llama", "glm4_moe", "stablelm")),
+        ("phi", {"qk_layernorm": True, "partial_rotary_factor": 1.0}),
+        ("cohere", {"use_qk_norm": True}),
+    ],
+)
+def test_a_registered_attention_function_gets_the_models_own_strides(family, options):
+    seen = []
+
+    def noting(module, q, k, v, *args, **kwargs):
+        seen.append((q.stride(), k.stride()))
+        return q.transpose(1, 2).contiguous(), None
+
+    tiny.transformers.AttentionInterface.register("noting", noting)
+    for model in tiny.both(family, attn_implementation="noting", use_cache=False, **options):
+        tiny.output(model)
+    assert seen[:2] == seen[2:]
+
+
+def test_a_patched_class_has_its_bases_forward():
+    """modelopt quantises a subclass of an attention that it knows only then."""
+    ours, theirs = (type(model.model.layers[0].self_attn) for model in tiny.both())
+    assert ours is not theirs and ours.forward is theirs.forward

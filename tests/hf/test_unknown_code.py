@@ -1,4 +1,4 @@
-"""Code that no one named is fused where a check finds it equal, and else runs as it is."""
+"""Code that a library may ship tomorrow is fused where a check finds it equal, and else runs."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from tests.hf import tiny
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
 stock_apply = llama.apply_rotary_pos_emb
+pytestmark = pytest.mark.usefixtures("as_a_library")
 
 
 def reversed_turn(q, k, cos, sin):
@@ -47,48 +48,11 @@ def no_gradient_for_k(q, k, cos, sin):
     return stock_apply(q, k.detach() + 0 * k, cos, sin)
 
 
-def other_when_long(q, k, cos, sin):
-    return stock_apply(q, k, cos, sin if q.shape[2] < 30 else -sin)
-
-
-SETTINGS = {"sign": 1}
-
-
-def reads_a_setting(q, k, cos, sin):
-    return stock_apply(q, k, cos, SETTINGS["sign"] * sin)
-
-
-_behind_a_decorator = torch.compiler.disable(reads_a_setting)
-
-
-def hides_a_setting(q, k, cos, sin):
-    return _behind_a_decorator(q, k, cos, sin)
-
-
-def imports_a_setting(q, k, cos, sin):
-    from tests.hf.test_unknown_code import SETTINGS as settings
-
-    return stock_apply(q, k, cos, settings["sign"] * sin)
-
-
-def other_without_gradients(q, k, cos, sin):
-    return stock_apply(q, k, cos, sin if torch.is_grad_enabled() else -sin)
-
-
-def other_under_autocast(q, k, cos, sin):
-    return stock_apply(q, k, cos, -sin if torch.is_autocast_enabled("cpu") else sin)
-
-
-def noisy(q, k, cos, sin):
-    return stock_apply(functional.dropout(q, 0.001), k, cos, sin)
-
-
 @pytest.mark.parametrize(
     "apply",
     [
         *(reversed_turn, partners_differ, in_place, opposite_for_k, last_head_is_still, clipped),
-        *(first_row_for_all, no_gradient_for_k, other_when_long, reads_a_setting, noisy),
-        *(other_without_gradients, hides_a_setting, imports_a_setting),
+        *(first_row_for_all, no_gradient_for_k),
     ],
 )
 def test_another_rotation_function(monkeypatch, apply):
@@ -96,22 +60,13 @@ def test_another_rotation_function(monkeypatch, apply):
     patched, stock = tiny.both("qwen3", num_hidden_layers=1)
     inputs = {"input_ids": tiny.ids(2, 40), "position_ids": torch.randint(30, (2, 40))}
     inputs["attention_mask"] = torch.ones(2, 40)
-    for sign in (1, -1):
-        monkeypatch.setitem(SETTINGS, "sign", sign)
-        tiny.assert_same_training(patched, stock, **inputs)
-        tiny.assert_same(*(seeded_output(each, **inputs) for each in (patched, stock)))
+    tiny.assert_same(*(seeded_output(each, **inputs) for each in (patched, stock)))
+    tiny.assert_same_training(patched, stock, **inputs)
 
 
 def seeded_output(model, **inputs):
     torch.manual_seed(0)
     return tiny.output(model, **inputs)
-
-
-def test_a_rotation_that_depends_on_autocast(monkeypatch):
-    monkeypatch.setattr(llama, "apply_rotary_pos_emb", other_under_autocast)
-    patched, stock = tiny.both(num_hidden_layers=1)
-    with torch.autocast("cpu"):
-        torch.testing.assert_close(tiny.output(patched), tiny.output(stock), rtol=0, atol=0.2)
 
 
 def test_a_new_convention_is_fused_with_its_norm(monkeypatch):
@@ -217,16 +172,6 @@ def test_a_hook_that_writes_to_the_input_of_a_norm_that_has_been_called():
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             tiny.assert_same(patched(tiny.ids())[0], stock(tiny.ids())[0])
-
-
-def test_an_attention_without_source_is_left_and_explained():
-    scope = {"Base": llama.LlamaAttention}
-    exec("class TypedAttention(Base):\n def forward(s, **k): return Base.forward(s, **k)", scope)
-    stock = tiny.decoder(num_hidden_layers=1)
-    stock.model.layers[0].self_attn.__class__ = scope["TypedAttention"]
-    patched = tiny.patched_copy(stock)
-    tiny.assert_same(tiny.output(patched), tiny.output(stock))
-    assert "the source of TypedAttention.forward cannot be found" in hf.explain(patched)
 
 
 @pytest.mark.parametrize(

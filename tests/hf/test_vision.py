@@ -227,12 +227,12 @@ class Halved(flux_file.FluxAttnProcessor):
 
 
 @pytest.mark.parametrize("processor", [Halved, flux_file.FluxAttnProcessor])
-def test_a_new_processor_is_followed_and_fused(processor):
+def test_a_new_processor_is_followed_and_fused_if_it_is_the_librarys(processor):
     patched, stock, inputs = both(flux)
     for model in (patched, stock):
         model.set_attn_processor(processor())
     tiny.assert_same(output(patched, inputs), output(stock, inputs))
-    assert tiny.launches(patched, **inputs) == FAMILIES[flux]
+    assert tiny.launches(patched, **inputs) == ((0, 0) if processor is Halved else FAMILIES[flux])
 
 
 def test_a_hook_that_changes_the_tables():

@@ -7,8 +7,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pe_kernels.hf.fusion import parts, purity, source, syntax
-from pe_kernels.hf.fusion.cache import Snapshot
+from pe_kernels.hf.fusion import origin, parts, source, syntax
+from pe_kernels.hf.fusion.origin import Snapshot
 from pe_kernels.hf.fusion.rewrite import Rewriter
 
 PROCESSOR = "processor"  # the attribute to which an attention module of diffusers hands on
@@ -41,12 +41,12 @@ def make(
     callers: tuple[Any, ...] = (),
 ) -> Copy:
     """Raises unless it rotates, or calls what does. The copy can name ``helpers``."""
-    plain = inspect.unwrap(function)
-    if not isinstance(plain, types.FunctionType) or plain in callers:
+    plain = inspect.unwrap(function, stop=lambda wrapper: not origin.is_own(wrapper))
+    if not origin.is_own(plain):
+        raise origin.ForeignCodeError(origin.reason())
+    if plain in callers or origin.package_of(plain) == "torch":
         raise ValueError(NO_ROTATION)
-    if purity.package_of(plain) in ("torch", "pe_kernels"):
-        raise ValueError(NO_ROTATION)
-    snapshot.internals.append((plain, "__code__", plain.__code__))
+    snapshot.read(plain, "__code__")
     tree, class_name = source.definition(plain)
     callees: list[tuple[Any, type | None]] = []
     to_processor = []

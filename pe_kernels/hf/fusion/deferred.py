@@ -21,6 +21,7 @@ class Deferred:
 
     shape: torch.Size
     dtype: torch.dtype
+    requires_grad: bool
     raw: Tensor  # an input of the norm, with this rank and device
 
     def real(self) -> Tensor:
@@ -44,6 +45,12 @@ def real(value: Any) -> Any:
     return value.real() if isinstance(value, Deferred) else value
 
 
+def stand_in(value: Any) -> Any:
+    """A tensor like the real one, which goes on waiting."""
+    is_deferred = isinstance(value, Deferred)
+    return value.raw.new_zeros(value.shape, dtype=value.dtype) if is_deferred else value
+
+
 class NormCall:
     """One call of a norm. Its views share the result, if that has to be made after all."""
 
@@ -53,6 +60,7 @@ class NormCall:
     def __init__(
         self, module: nn.Module, norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> None:
+        self.needs_grad = x.requires_grad or (weight is not None and weight.requires_grad)
         self.module, self.norm, self.x, self.weight, self.bias = module, norm, x, weight, bias
         if not is_dynamo_compiling():
             self.edits = private.edit_count(x)
@@ -86,7 +94,7 @@ class Normed(Deferred):
         self, call: NormCall, raw: Tensor, steps: tuple[Any, ...] = (), heads: int | None = None
     ) -> None:
         self.call, self.raw, self.steps, self.heads = call, raw, steps, heads
-        self.shape, self.dtype = raw.shape, call.norm.dtype
+        self.shape, self.dtype, self.requires_grad = raw.shape, call.norm.dtype, call.needs_grad
 
     def real(self) -> Tensor:
         call = self.call
@@ -146,6 +154,7 @@ class Streams(Deferred):
         sizes = list(parts[0].shape)
         sizes[along] = sum([each.shape[along] for each in parts])
         self.shape = torch.Size(sizes)
+        self.requires_grad = any([each.requires_grad for each in parts])  # noqa: C419
         self.result: Tensor | None = None
 
     def real(self) -> Tensor:

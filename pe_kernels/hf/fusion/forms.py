@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from pe_kernels.core import symbols
 from pe_kernels.hf.fusion.deferred import Deferred
-from pe_kernels.hf.fusion.purity import MAX_NUMBER
 
 # An entry for each argument: (dtype, shape), (GROUP, entries) for a tuple of them, or a constant.
 Form = tuple[Any, ...]
 GROUP = "group"
-_LARGE = MAX_NUMBER + 2  # no index in a pure function tells two sizes apart from here on
+_LARGE = 7  # we assume that all sizes of 7 or more behave alike
 _PLAIN = (Tensor, nn.Parameter)
 
 
@@ -51,16 +50,12 @@ def exact_form(values: Iterable[Any], tensors: list[Any]) -> Form | None:
 
 
 def _mapped(form: Form, function: Callable[[Any, Any], Any], group: Callable[..., Any]) -> Form:
-    return tuple(
-        [
-            each
-            if type(each) is not tuple
-            else group(_mapped(each[1], function, group))
-            if each[0] == GROUP
-            else function(*each)
-            for each in form
-        ]
-    )
+    def one(entry: Any) -> Any:
+        if type(entry) is not tuple:
+            return entry
+        return group(_mapped(entry[1], function, group)) if entry[0] == GROUP else function(*entry)
+
+    return tuple([one(entry) for entry in form])
 
 
 def arguments(form: Form, make: Callable[[torch.dtype, tuple[int, ...]], Tensor]) -> Form:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pe_kernels.hf.fusion import cache, purity
-from pe_kernels.hf.fusion.cache import Snapshot
+from pe_kernels.hf.fusion import cache, origin
+from pe_kernels.hf.fusion.origin import Snapshot
 from pe_kernels.nn.functional import norm_rotate
 
 _TINY = 2.0**-40  # whose square is lost beside any eps in use
 _SCALES = (0.0, 1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e2, 1e5)
 _FLOATS = {torch.float32, torch.bfloat16, torch.float16}
-_LONG = purity.MAX_NUMBER + 2
+_LONG = 7
 NO_NORM = "it is no RMSNorm or LayerNorm of the last dim"
 
 State = tuple[tuple[str, Any], ...]
@@ -32,13 +32,7 @@ class Norm(NamedTuple):
     head_dim: int | None = None  # of its input, if each head has parameters of its own
     heads: int = 0
     children: str | None = None  # the list of modules that holds those, if one does
-
-
-def names_read(snapshot: Snapshot, cls: type[nn.Module]) -> tuple[str, ...]:
-    snapshot.methods += [(cls, name, getattr(cls, name)) for name in ("forward", "__call__")]
-    if cls.__call__ is not nn.Module.__call__:
-        raise ValueError(NO_NORM)
-    return tuple(sorted(purity.check(snapshot, cls.forward, cls) - {"forward"}))
+    is_contiguous: bool = False  # its result is, whatever its input's order in memory
 
 
 def _blank(cls: type[nn.Module], state: State) -> nn.Module:
@@ -58,9 +52,10 @@ def measure(
     width: int,
     dtype: torch.dtype,
     autocast: Autocast,
+    needs_grad: bool,
 ) -> Norm:
     """``parameters`` has the shape and dtype of each, or None."""
-    names_read(snapshot, cls)
+    origin.check(snapshot, cls)
     present = {name: kind for name, kind in parameters if kind is not None}
     bias = next((name for name in present if name in ("bias", "beta")), None)
     weights = [name for name in present if name != bias]
@@ -97,19 +92,23 @@ def measure(
     eps = next((x for x in stated if math.isclose(x, eps, rel_tol=1e-5, abs_tol=1e-28)), eps)
     norm = Norm(weight, bias, eps, offset, center, dtype, *((2, shape[0]) if shape[1:] else ()))
     sizes = (len(_SCALES), *[_LONG] * (rank - 1 - len(shape)), *shape)
-    _compare(norm, own, sizes, torch.float32, torch.float32)
-    result = _compare(norm, own, sizes, dtype, parameter_dtype)  # an eps may depend on the dtype
+    _compare(norm, own, sizes, needs_grad, torch.float32, torch.float32)
+    result = _compare(norm, own, sizes, False, dtype, parameter_dtype)  # eps may follow the dtype
+    x = cache.reversed_in_memory(torch.ones(sizes, dtype=torch.float32))
+    is_contiguous = own(x, *x.new_ones(2, *shape)).is_contiguous()
     if autocast is not None:  # on a GPU, it gives torch's own norms a result in float32
         x = torch.ones(sizes, dtype=dtype, device=autocast[0])
         with torch.autocast(x.device.type, autocast[1]):
             result = own(x, *x.new_ones(2, *shape, dtype=parameter_dtype)).dtype
     if result not in (dtype, torch.float32):
         raise ValueError(f"it rounds {dtype} to {result}")
-    return norm._replace(dtype=result)
+    return norm._replace(dtype=result, is_contiguous=is_contiguous)
 
 
-def _compare(norm: Norm, own: Run, shape: tuple[int, ...], *dtypes: torch.dtype) -> torch.dtype:
-    """Values, and in float32 gradients, on rows of every size. Returns the result's dtype."""
+def _compare(
+    norm: Norm, own: Run, shape: tuple[int, ...], needs_grad: bool, *dtypes: torch.dtype
+) -> torch.dtype:
+    """Values, and any gradients, on rows of every size. Returns the result's dtype."""
     is_full = set(dtypes) == {torch.float32}
     random = torch.Generator().manual_seed(0)
     x, grad = torch.randn(2, *shape, generator=random, dtype=torch.float32)
@@ -131,7 +130,7 @@ def _compare(norm: Norm, own: Run, shape: tuple[int, ...], *dtypes: torch.dtype)
     )
     theirs = own(x, weight, bias)  # raises if it writes to x
     pairs, leaves = [(theirs, ours)], [each for each in (x, *given) if each is not None]
-    if is_full and theirs.shape == ours.shape:
+    if needs_grad and theirs.shape == ours.shape:
         grads = (torch.autograd.grad((y * grad).sum(), leaves) for y in (theirs, ours))
         pairs += zip(*grads, strict=True)
     for expected, actual in pairs:
@@ -145,7 +144,7 @@ def find_head_dim(
     snapshot: Snapshot, cls: type[nn.Module], state: State, name: str, heads: int
 ) -> int:
     """For a module that has a list of norms, the dim of four along which each gets one head."""
-    names_read(snapshot, cls)
+    origin.check(snapshot, cls)
     module, shrinks = _blank(cls, state), [nn.Softshrink(n / heads) for n in range(heads)]
     module.add_module(name, nn.ModuleList(shrinks))
     random = torch.Generator().manual_seed(0)

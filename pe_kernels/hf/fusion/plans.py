@@ -68,8 +68,9 @@ class Plan:
     skips_prefix: bool  # the input has more tokens, of which the first do not rotate (DINOv3)
     dtypes: tuple[torch.dtype, ...]  # of the results
     nones: tuple[None, ...] | None  # what follows them in the tuple, if there is one
+    is_contiguous: bool = False  # so are the results, and else they follow the inputs' order
 
-    def run(self, tensors: Sequence[Any]) -> Any:
+    def run(self, tensors: Sequence[Any], is_contiguous: bool = False) -> Any:
         xs, tables = tensors[self.inputs], tensors[self.tables]
         for step in self.steps:
             tables = step(*tables)
@@ -89,6 +90,9 @@ class Plan:
             results = tuple([self._one(x, cos, sin, dtypes[n]) for n, x in enumerate(xs)])
         if self.splits_heads:
             results = tuple([y.flatten(-2) for y in results])
+        # A view that works on the model's own results must work on ours.
+        if is_contiguous or self.is_contiguous or type(xs[0]) is Streams:
+            results = tuple([y.contiguous() for y in results])
         return results[0] if self.nones is None else results + self.nones
 
     def _are_alike(self, q: Any, k: Any) -> bool:
@@ -100,7 +104,7 @@ class Plan:
         if type(q) is not Normed or type(k) is not Normed or q.heads != k.heads:
             return False
         a, b = q.call.norm, k.call.norm
-        is_same = _shared_by_a_launch(a) == _shared_by_a_launch(b)
+        is_same = a is b or _shared_by_a_launch(a) == _shared_by_a_launch(b)
         return is_same and q.can_fuse(self.seq_dim) and k.can_fuse(self.seq_dim)
 
     def _one(self, x: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,7 +121,8 @@ class Plan:
 
     def _call(self, q: Any, k: Any, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> RopeArgs:
         """The op's arguments. The checks of the public functions would slow a decoding step."""
-        args = RopeArgs(q, k, cos=cos, sin=sin, spec=self.spec, seq_dim=self.seq_dim)
+        args = RopeArgs(q, k)
+        args.cos, args.sin, args.spec, args.seq_dim = cos, sin, self.spec, self.seq_dim
         args.backend = state.choice
         if isinstance(q, Normed):
             norm = q.call.norm

@@ -29,21 +29,6 @@ def _statement(text: str, at: ast.AST) -> ast.stmt:
     return statement
 
 
-def _allow_any_strides(tree: ast.FunctionDef, scope: syntax.Scope) -> None:
-    """A kernel's result has its input's memory order, where the model's was contiguous."""
-    rotated = {
-        name.id: node.lineno
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assign) and scope.is_rotation(node.value)
-        for name in syntax.names(node, ast.Store)
-    }
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
-            is_later = node.lineno > rotated.get(getattr(method.value, "id", ""), node.lineno)
-            if is_later and method.attr == "view" and len(node.args) > 1:
-                method.attr = "reshape"
-
-
 class Rewriter(ast.NodeTransformer):
     """Rewrites ``tree`` in place. ``leads_to_rotation`` says whether a callee has one inside."""
 
@@ -67,7 +52,6 @@ class Rewriter(ast.NodeTransformer):
         self._written: set[object] = set()
         self._can_defer = False
 
-        _allow_any_strides(tree, scope)
         body = self._block(tree.body)
         # _pe_real may name a variable that only one branch has assigned.
         unset = sorted(self._ever_deferred - set(scope.parameters))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from pe_kernels.core.spec import LAYOUTS, describe_source
-from pe_kernels.hf.fusion import cache, forms, plans, purity
-from pe_kernels.hf.fusion.cache import Cache, Snapshot
+from pe_kernels.hf.fusion import cache, forms, origin, plans
+from pe_kernels.hf.fusion.cache import Cache
+from pe_kernels.hf.fusion.origin import Snapshot
 from pe_kernels.hf.fusion.plans import Plan
 
 NO_MATCH = "it is no rotation that the kernels reproduce"
@@ -33,17 +34,15 @@ class _Sample:
             full = torch.complex64 if dtype.is_complex else torch.float32
             x = scale * torch.randn(shape, generator=random, dtype=full)
             self.tensors.append((x.to(dtype) if own else x).requires_grad_())
-            return self.tensors[-1].clone()
+            return cache.reversed_in_memory(self.tensors[-1])
 
         values = forms.arguments(form, make)
         count = len(values) - len(keywords)
-        for each in values:
-            purity.check_number(each)
         with cache.running():
             result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
-        given: list[Tensor] = []
-        forms.exact_form(values, given)
-        if not all(map(torch.equal, given, self.tensors)):
+        self.given: list[Tensor] = []
+        forms.exact_form(values, self.given)
+        if not all(map(torch.equal, self.given, self.tensors)):
             raise ValueError("it writes to its arguments")
         self.results = _tensors_of(result)
         self.nones = tuple(result[len(self.results) :]) if type(result) is tuple else None
@@ -78,19 +77,24 @@ def _tensors_of(result: Any) -> list[Tensor]:
     return list(itertools.takewhile(lambda each: isinstance(each, Tensor), values))
 
 
-def _find(snapshot: Snapshot, callee: Any, keywords: tuple[str, ...], form: forms.Form) -> Plan:
-    function = purity.without_hub_wrapper(callee)
-    purity.check(snapshot, function)
+def _find(
+    snapshot: Snapshot, callee: Any, keywords: tuple[str, ...], form: forms.Form, needs_grad: bool
+) -> Plan:
+    function = origin.without_hub_wrapper(callee)
+    origin.check(snapshot, function)
     large, small, own = (
         _Sample(function, keywords, form, scale, is_own)
         for scale, is_own in ((10, False), (0.01, False), (1, True))
     )
     for plan in _candidates(large):
-        if large.fits(plan) and small.fits(plan) and large.fits(plan, with_gradients=True):
+        if large.fits(plan) and small.fits(plan) and large.fits(plan, needs_grad):
             for x, y in zip(own.tensors[plan.inputs], own.results, strict=True):
                 if x.dtype not in _FLOATS or y.dtype not in (x.dtype, torch.float32):
                     raise ValueError(f"it takes {x.dtype} and gives {y.dtype}")
-            plan = dataclasses.replace(plan, dtypes=tuple(y.dtype for y in own.results))
+            dtypes = tuple(y.dtype for y in own.results)
+            pairs = zip(own.given[plan.inputs], own.results, strict=True)
+            is_contiguous = any(y.is_contiguous() and not x.is_contiguous() for x, y in pairs)
+            plan = dataclasses.replace(plan, dtypes=dtypes, is_contiguous=is_contiguous)
             if own.fits(plan):
                 return plan
     raise ValueError(NO_MATCH)

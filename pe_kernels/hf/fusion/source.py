@@ -8,10 +8,10 @@ import functools
 import inspect
 import linecache
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from pe_kernels.hf.fusion.purity import package_of
+from pe_kernels.hf.fusion.origin import codes, package_of
 
 _COPY = "_pe_copy"
 
@@ -19,13 +19,6 @@ _COPY = "_pe_copy"
 @functools.lru_cache(maxsize=8)
 def _parse(text: str, filename: str) -> tuple[ast.Module, types.CodeType]:
     return ast.parse(text), compile(text, filename, "exec", dont_inherit=True)
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield each
-            yield from _codes(each)
 
 
 def _path_to(node: ast.AST, code: types.CodeType) -> list[Any] | None:
@@ -46,13 +39,8 @@ def definition(function: types.FunctionType) -> tuple[ast.FunctionDef, str]:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     module, whole = _parse(text, code.co_filename)
-    if (path := _path_to(module, code)) is None:
-        raise ValueError(f"the source of {function.__qualname__} cannot be found")
-    if code not in _codes(whole):
-        # A notebook compiles each statement alone, which gives other bytecode.
-        alone = compile(ast.Module([path[1]], []), code.co_filename, "exec", dont_inherit=True)
-        if code not in _codes(alone):
-            raise ValueError(f"the source of {function.__qualname__} is not the code that runs")
+    if (path := _path_to(module, code)) is None or code not in codes(whole):
+        raise ValueError(f"the source of {function.__qualname__} is not the code that runs")
     classes = [each.name for each in path if isinstance(each, ast.ClassDef)]
     return copy.deepcopy(path[-1]), classes[-1] if classes else "_"
 
@@ -72,7 +60,7 @@ def compiled(
     filename = like.__code__.co_filename
     flags = like.__code__.co_flags & __future__.annotations.compiler_flag
     whole = compile(ast.fix_missing_locations(module), filename, "exec", flags, dont_inherit=True)
-    code = next(each for each in _codes(whole) if each.co_name == _COPY)
+    code = next(each for each in codes(whole) if each.co_name == _COPY)
     code = code.replace(co_name=like.__code__.co_name)
     return _function(code, like, tuple(cells[name] for name in code.co_freevars))
 
