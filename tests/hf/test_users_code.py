@@ -89,7 +89,8 @@ def assert_explained(model, column):
 
 def test_a_rotation_that_asserts(monkeypatch):
     def checked(q, k, cos, sin):
-        assert q.isfinite().all(), "q has a NaN"
+        if not q.isfinite().all():  # pytest would rewrite an assert
+            raise AssertionError("q has a NaN")
         return stock_apply(q, k, cos, sin)
 
     monkeypatch.setattr(qwen3, "apply_rotary_pos_emb", checked)
