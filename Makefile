@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
 .PHONY: test-mock test-mock-all bench-host
-.PHONY: test-newest bench-small bench-angles bench-projections sweep gpu gpu-rehearsal gpu-library
+.PHONY: test-newest bench-small bench-angles bench-projections bench-attention sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -46,7 +46,7 @@ test-oldest: $(VENV)/libraries $(OLDEST)/packages
 test-mock: $(VENV)/libraries $(OLDEST)/packages
 	PE_KERNELS_TEST_COMPILE_TRITON=1 $(MOCK) -m pe_kernels check
 	OMP_NUM_THREADS=1 $(MOCK) -m pytest -q $(PARALLEL) -m gpu \
-	  tests/backends/gpu tests/test_build.py $(ARGS)
+	  tests/backends/gpu tests/test_build.py tests/test_attention.py $(ARGS)
 
 test-mock-all: $(VENV)/libraries $(OLDEST)/packages
 	OMP_NUM_THREADS=1 $(MOCK) -m pytest -q $(PARALLEL) -m gpu --slow tests $(ARGS)
@@ -81,10 +81,10 @@ faults: $(VENV)/libraries $(OLDEST)/packages
 
 # With ARGS, such as --shape=embed:8,512,768,50257, results are printed and not saved.
 save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)
-MAIN := not (small or angles or projections)
+MAIN := not (small or angles or projections or attention)
 HAS_GPU = -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
-bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-host)
+bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-attention bench-host)
 	$(BIN)/python $(BENCH) -m "$(MAIN)" $(call save,cpu)
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "$(MAIN)" \
 	  --skip=naive,reference $(call save,cpu-huge-pages)
@@ -93,7 +93,7 @@ bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projection
 bench-small: $(VENV)/libraries
 	$(BIN)/python $(BENCH) -m small $(call save,cpu-small-calls)
 
-bench-angles bench-projections: bench-%: $(VENV)/libraries
+bench-angles bench-projections bench-attention: bench-%: $(VENV)/libraries
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m $* $(call save,cpu-$*)
 
 bench-host: $(VENV)/libraries $(OLDEST)/packages

@@ -31,14 +31,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.watch import Ops
 from pe_kernels import hf
 from pe_kernels.hf import report
-from tests.support import tiny_diffusers, tiny_transformers
+from tests.support import tiny_diffusers, tiny_t5, tiny_transformers
 
 PAGE = Path(__file__).parents[1] / "docs" / "huggingface-models.md"
 SECONDS, BYTES = 120, 12 << 30
 TOLERANCE = 1e-3  # of a tensor's largest entry; a wrong angle gives 3e-3 or more
 FAR = 2**24
 BOTH, ROTATION, NOTHING = "Rotation and norm", "Rotation", "Nothing"
-NOT_BUILT, FAILED = "Not built", "FAILED"
+BIAS, NOT_BUILT, FAILED = "Relative bias", "Not built", "FAILED"
 Inputs = dict[str, Any]
 
 
@@ -52,6 +52,7 @@ def groups() -> dict[str, list[str]]:
     return {
         "Causal language models of transformers": tiny_transformers.causal_families(),
         "Other models of transformers": tiny_transformers.other_classes(),
+        "T5 and its relatives": list(tiny_t5.FAMILIES),
         "Models of diffusers": [*tiny_diffusers.BUILDERS, *tiny_diffusers.LEFT_OUT],
     }
 
@@ -60,6 +61,8 @@ def build(name: str) -> tuple[nn.Module, Inputs]:
     """Weights that start at zero or one would hide a fault."""
     if name in tiny_diffusers.LEFT_OUT:
         raise ValueError(tiny_diffusers.LEFT_OUT[name])
+    if name in tiny_t5.FAMILIES:
+        return tiny_t5.model(name), tiny_t5.inputs(name, 600, 520)
     torch.manual_seed(0)
     builder = tiny_diffusers.BUILDERS.get(name)
     model, inputs = builder() if builder else tiny_transformers.build(name)
@@ -73,7 +76,12 @@ def outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     torch.manual_seed(0)
     found = tree_leaves(model(**inputs))
     found = [x for x in found if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
-    if hasattr(model, "lm_head") and "input_ids" in inputs and "attention_mask" in inputs:
+    if (
+        hasattr(model, "lm_head")
+        and "attention_mask" in inputs
+        and "decoder_input_ids" not in inputs
+        and "input_ids" in inputs
+    ):
         found[0] = found[0][inputs["attention_mask"].bool()]  # padding attends to nothing
     return [x.nan_to_num(0, 0, 0) for x in found]
 
@@ -124,7 +132,8 @@ def examine(name: str) -> Outcome:
     model, _ = build(name)
     with contextlib.suppress(ValueError):
         hf.patch(model)
-    for run in (torch.no_grad()(outputs), gradients, in_bfloat16, *[decoded] * is_causal):
+    decodes = is_causal or name in tiny_t5.FAMILIES
+    for run in (torch.no_grad()(outputs), gradients, in_bfloat16, *[decoded] * decodes):
         try:
             expected = run(stock, inputs)
         except Exception:  # the unpatched model cannot do this either
@@ -135,6 +144,10 @@ def examine(name: str) -> Outcome:
     with Ops() as ops, torch.no_grad():
         outputs(model, inputs)
     fused = BOTH if "normed rope" in ops.names else ROTATION if "rope" in ops.names else NOTHING
+    if name in tiny_t5.FAMILIES:
+        assert "attention" in ops.names and "builds no table" in hf.explain(model)
+        lines = hf.explain(model).splitlines()
+        return Outcome(BIAS, tuple(each for each in lines if "builds no table" not in each))
     rows = [row for row in hf.explain(model).rows if row.rotation != report.copies.NO_ROTATION]
     reasons = {cell for row in rows for cell in (row.rotation, row.norm)} - {report.NONE}
     if fused != BOTH:
@@ -172,7 +185,7 @@ def outcome(name: str) -> Outcome:
 def section(title: str, found: dict[str, Outcome]) -> Iterator[str]:
     counts = collections.Counter(each.fused for each in found.values())
     yield f"\n## {title}\n\n| Fused | Count | Models |\n| --- | ---: | --- |"
-    for kind in (BOTH, ROTATION, NOTHING, NOT_BUILT):
+    for kind in filter(counts.get, (BOTH, ROTATION, BIAS, NOTHING, NOT_BUILT)):
         names = [name for name, each in found.items() if each.fused == kind]
         yield f"| {kind} | {counts[kind]} | {'; '.join(names)} |"
     reasons = collections.defaultdict(list)
@@ -189,7 +202,8 @@ def page(found: dict[str, Outcome]) -> str:
     versions = f"transformers {transformers.__version__} and diffusers {diffusers.__version__}"
     head = (
         f"`python -m benchmarks.hf_sweep` writes this page, from {versions}. It patches a tiny "
-        "random instance of each model that rotates, on a CPU. Outputs, gradients and decoding "
+        "random instance of each model that rotates or is of T5's kind, on a CPU. Outputs, "
+        "gradients and decoding "
         f"match the unpatched model's to {TOLERANCE:.0e} of their largest entry, in float32. A "
         "model counts as fused if any of its layers is. [`hf.explain`](huggingface.md) describes "
         'your own. "Not built" means that no tiny form of it runs on a CPU, even unpatched.'

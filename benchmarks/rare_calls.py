@@ -64,7 +64,31 @@ def _split_qkv(batch: int, length: int) -> tuple[Run, Run]:
     return lambda: pe.split_qkv(qkv, ROPE, heads=(Q_HEADS, K_HEADS)), plain
 
 
+def _alibi_mask(batch: int, length: int) -> tuple[Run, Run]:
+    alibi, at = pe.ALiBi(Q_HEADS), torch.arange(length)
+    slopes = alibi.slopes[:, None, None]
+    return lambda: [alibi(length, length)], lambda: [slopes * -(at - at[:, None]).abs()]
+
+
+def _t5_mask(batch: int, length: int) -> tuple[Run, Run]:
+    bias, at = pe.RelativeBias(Q_HEADS), torch.arange(length)
+    grad = torch.randn(Q_HEADS, length, length)
+
+    def plain() -> Tensor:
+        distance = at - at[:, None]
+        far = (8 + (distance.abs() / 8).log2() * 2).long().clamp(max=15)
+        bucket = torch.where(distance.abs() < 8, distance.abs(), far) + 16 * (distance > 0)
+        return torch.nn.functional.embedding(bucket, bias.weight).permute(2, 0, 1)
+
+    def with_backward(mask: Tensor) -> Sequence[Tensor]:
+        return mask, *torch.autograd.grad(mask, bias.weight, grad)
+
+    return lambda: with_backward(bias(length, length)), lambda: with_backward(plain())
+
+
 WORK = {
+    "ALiBi's mask": _alibi_mask,
+    "RelativeBias's mask, with backward": _t5_mask,
     "cos_sin": _cos_sin,
     "a rotation of five dims": _five_dims,
     "a RotaryTable that is trained, with backward": _trained_table,

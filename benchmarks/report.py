@@ -19,6 +19,7 @@ RUNS = {
     "cpu-small-calls": "CPU, small calls",
     "cpu-angles": "CPU, own angles",
     "cpu-projections": "CPU, from projections",
+    "cpu-attention": "CPU, attention",
     "gpu": "GPU",
     "mock-host": "Host time on a mock",
 }
@@ -265,6 +266,9 @@ def tables_page(runs: dict[str, Row]) -> str:
         "Shapes are batch x the streams'\nlengths x heads x width. LayerNorm has biases. "
         "`on slices` is `norm_rotate` on each stream's q and k,\nwith `cat` for the rest. "
         f"`RMSNorm` is our call with that norm and no biases.\n\n{beside(runs, 'projections')}",
+        "relative_attention": "8 heads of 64, on a CPU with huge pages for all. The masks are from "
+        "our modules, for torch's\nattention. A cached one gives T5's bias no gradient. "
+        f"FlexAttention is compiled.\n\n{beside(runs, 'attention')}",
         "Gradient accumulation": "Forward and backward, into a dense `.grad` that is already there."
         f"\n\n{accumulation(runs)}",
         "Small calls": "Wall time on one thread, beside the plain formula with a cached table."

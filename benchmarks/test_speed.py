@@ -12,6 +12,7 @@ import torch
 from benchmarks import (
     accumulation,
     angles,
+    attention,
     contenders,
     measure,
     new_lengths,
@@ -104,12 +105,17 @@ def take_turns(
     return {name: results.summary(times) for name, times in turns.times.items()}
 
 
-def training_row(
-    benchmark: Any, suite: str, workload: str, dtype: str, times: dict[str, list[float]]
+def result_row(
+    benchmark: Any,
+    suite: str,
+    workload: str,
+    dtype: str,
+    times: dict[str, list[float]],
+    backward: bool = True,
 ) -> dict[str, Any]:
-    """The result of forward with backward. pytest-benchmark's report gets it too."""
-    row: dict[str, Any] = {"suite": suite, "workload": workload, "dtype": dtype, "pass": "backward"}
-    row["microseconds"] = times
+    """pytest-benchmark's report gets it too."""
+    row: dict[str, Any] = {"suite": suite, "workload": workload, "dtype": dtype}
+    row |= {"pass": "backward" if backward else "forward", "microseconds": times}
     benchmark.extra_info.update(row)
     return row
 
@@ -170,7 +176,7 @@ def test_share_of_a_training_step(
 ) -> None:
     label, dtype, everyone = step.contenders(device)
     times = take_turns(benchmark, everyone, timer(device), rounds=5)
-    rows.append(training_row(benchmark, "step", label, dtype, times))
+    rows.append(result_row(benchmark, "step", label, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -182,7 +188,7 @@ def test_gradient_accumulation(
 ) -> None:
     everyone, label = accumulation.contenders(DTYPES[dtype], device), str(accumulation.WORK)
     times = take_turns(benchmark, everyone, timer(device), allowance=0.5)
-    rows.append(training_row(benchmark, "accumulation", label, dtype, times))
+    rows.append(result_row(benchmark, "accumulation", label, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -196,7 +202,7 @@ def test_angles_as_tensors(
 ) -> None:
     everyone = angles.contenders(name, DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device), allowance=1.5)
-    rows.append(training_row(benchmark, "angles", name, dtype, times))
+    rows.append(result_row(benchmark, "angles", name, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -210,7 +216,21 @@ def test_from_projections(
 ) -> None:
     everyone = projections.contenders(projections.WORK[name], DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device), allowance=1.0)
-    rows.append(training_row(benchmark, "projections", name, dtype, times))
+    rows.append(result_row(benchmark, "projections", name, dtype, times))
+
+
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
+@pytest.mark.attention
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("name", attention.WORK)
+def test_relative_attention(
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
+) -> None:
+    work, dtype = attention.WORK[name], "bfloat16" if device.type == "cuda" else "float32"
+    everyone, is_short = attention.contenders(work, DTYPES[dtype], device), work.queries <= 512
+    seconds = timer(device, one_token=work.queries == 1)
+    times = take_turns(benchmark, everyone, seconds, rounds=45 if is_short else 5, allowance=2.0)
+    rows.append(result_row(benchmark, "attention", name, dtype, times, work.backward))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")

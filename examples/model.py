@@ -3,7 +3,6 @@
 This module imports none of its neighbours, so it also works as ``examples.model``.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,9 +43,12 @@ class Block(nn.Module):
             nn.Linear(4 * width, width, bias=False),
         )
 
-    def forward(self, x: Tensor, split: Split, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, split: Split, bias: nn.Module | None) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in split(self.qkv(self.norm(x))))
-        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        if bias is None:
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            mixed = pe.relative_attention(q, k, v, bias, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -85,13 +87,9 @@ class Transformer(nn.Module):
         return pe.split_qkv(qkv, self.rotary, heads=self.heads)
 
     def forward(self, ids: Tensor) -> Tensor:
-        x, mask = self.embedding(ids), None
-        if self.bias is not None:
-            length = ids.shape[1]
-            future = torch.ones(length, length, dtype=torch.bool, device=ids.device).triu(1)
-            mask = self.bias(length, length).masked_fill(future, -math.inf).unsqueeze(0)
+        x = self.embedding(ids)
         for block in self.blocks:
-            x = block(x, self.split, mask)
+            x = block(x, self.split, self.bias)
         return self.head(self.norm(x))
 
 

@@ -8,6 +8,7 @@ import torch
 from pe_kernels import compat, positions  # noqa: F401 (stored files need what compat registers)
 from pe_kernels.core.backends import backend_for, use_backend
 from pe_kernels.core.libraries import library_paths
+from pe_kernels.nn.attention import relative_attention
 from pe_kernels.nn.axial import Axial
 from pe_kernels.nn.bias import ALiBi, RelativeBias
 from pe_kernels.nn.embedding import Embedding
@@ -39,6 +40,7 @@ __all__ = [
     "library_paths",
     "norm_rotate",
     "positions",
+    "relative_attention",
     "split_qkv",
     "use_backend",
 ]

@@ -57,6 +57,8 @@ SIGNATURES = {
     f"{NORM_OPTIONS}, out=None",
     "split_qkv": "qkv, encoding, q_weight=None, k_weight=None, *, heads, norm=None, "
     f"grouped=False, {NORM_OPTIONS}",
+    "relative_attention": "q, k, v, bias, *, attn_mask=None, is_causal=False, dropout_p=0.0, "
+    "scale=None, offset=None",
     "ALiBi": "num_heads",
     "ALiBi.forward": "self, q_len, k_len, *, offset=0",
     "ALiBi.score_mod": "self, *, offset=0",
@@ -133,6 +135,13 @@ for name, listed, more, returns in [
 ]:
     SCHEMAS += [f"{prefix}{name}({listed}) -> {returns}" for prefix in ("_", "_triton_")]
     SCHEMAS.append(f"{name}({listed}{more}, str? backend) -> {returns.replace('?', '')}")
+ATTENDED = "Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? attn_mask"
+OPTIONS = "Tensor? seed, float scale, float dropout, SymInt? causal_offset, float masked_bias"
+SCHEMAS += [
+    f"attention({ATTENDED}, {OPTIONS}, str? backend) -> Tensor",
+    f"attention_backward({ATTENDED}, Tensor grad, {OPTIONS}, bool[] wanted, str? backend) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+]
 
 
 def test_public_names():

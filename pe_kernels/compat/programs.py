@@ -10,7 +10,7 @@ from pe_kernels.compat.names import spec_from_json
 from pe_kernels.core.spec import NONE, parse
 from pe_kernels.ops.add import schema as add_schema
 from pe_kernels.ops.add.op import ADD
-from pe_kernels.ops.common.op import define
+from pe_kernels.ops.common.python_op import define
 from pe_kernels.ops.common.rows import NO_ENCODING
 from pe_kernels.ops.common.tokens import PositionArgs
 from pe_kernels.ops.embed.op import EMBED

@@ -53,10 +53,11 @@ _unsafe_view = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default",
 _call_boxed = _find("_C._dispatch_call_boxed")
 _find_op = _find("_C._dispatch_find_schema_or_throw")
 
+_HOOK_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
 # Hooks on every module. If one of these dicts is gone, there may be some.
 _GLOBAL_HOOKS = tuple(
     {0: None} if (hooks := _find(f"nn.modules.module._global_{kind}_hooks")) is None else hooks
-    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+    for kind in _HOOK_KINDS
 )
 
 # For each checkpoint that may still run again, the modules that were hooked in its first run.
@@ -205,6 +206,17 @@ def isolated() -> Iterator[None]:
         yield
 
 
+def has_hooks(module: torch.nn.Module, but_of: tuple[str, ...]) -> bool:
+    """Whether a call would run a hook that is not from one of those packages."""
+    for kind in _HOOK_KINDS:
+        if (hooks := module.__dict__.get(f"_{kind}_hooks")) is None:  # torch keeps them elsewhere
+            return True
+        for hook in hooks.values():
+            if not getattr(hook, "__module__", "").startswith(but_of):
+                return True
+    return any(_GLOBAL_HOOKS)
+
+
 def has_watched_child(module: torch.nn.Module) -> bool:
     """Whether a forward hook sees a child's output. Torch's own, which shard, do not count."""
     for child in module._modules.values():
@@ -213,6 +225,10 @@ def has_watched_child(module: torch.nn.Module) -> bool:
                 if not getattr(hook, "__module__", "").startswith("torch."):
                     return True
     return False
+
+
+def is_plain(x: object) -> bool:
+    return type(x) in _PLAIN
 
 
 def is_dtensor(x: object) -> bool:

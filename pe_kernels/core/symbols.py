@@ -41,6 +41,10 @@ def reading_sizes() -> Iterator[None]:
         yield
 
 
+def reading_sizes_if_traced() -> contextlib.AbstractContextManager[None]:
+    return reading_sizes() if in_jit_trace() else contextlib.nullcontext()
+
+
 def plain_size(x: Tensor, dim: int) -> int:
     """A size that never varies, such as the channels, as an int under any tracer."""
     size = x.shape[dim]
@@ -77,6 +81,8 @@ def differ(first: Any, second: Any) -> bool:
 
 def at_least_one(size: Any) -> Any:
     """``jit.trace`` gives a size as a tensor."""
+    if type(size) is int and not is_dynamo_compiling():
+        return max(size, 1)
     return size.clamp(min=1) if isinstance(size, Tensor) else torch.sym_max(size, 1)
 
 

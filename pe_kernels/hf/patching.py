@@ -6,19 +6,28 @@ from typing import Any
 from torch import nn
 
 from pe_kernels.core import checks
-from pe_kernels.hf import exact, fused, sinusoids, subclasses
+from pe_kernels.hf import exact, fused, relative, sinusoids, subclasses
 from pe_kernels.hf.fusion import copies
 from pe_kernels.hf.fusion.norm_check import foreign_code
 
-_IN_ORDER = (exact.Exact, fused.Fused, sinusoids.Lookup, sinusoids.PadRule)
+_IN_ORDER = (
+    exact.Exact,
+    fused.Fused,
+    sinusoids.Lookup,
+    sinusoids.PadRule,
+    relative.Attention,
+    relative.Stack,
+)
+_NOTHING = "it has no rotation function, relative bias or sinusoid table of a known form"
 
 
 def patch(model: Any) -> list[str]:
-    """Move a model's rotary or sinusoidal positions onto the kernels, in place.
+    """Move a model's rotation, sinusoids or relative bias onto pe_kernels, in place.
 
     The model keeps making its own tables. Its rotation, and a norm of q and k before it, take one
-    pass. Weights, state-dict keys and other models in the process stay as they are. Only code of
-    transformers, diffusers or torch is replaced. The rest is left, and ``explain`` says why.
+    pass. T5 and its relatives build no table of their bias. Weights, state-dict keys and other
+    models in the process stay as they are. Only code of transformers, diffusers or torch is
+    replaced. The rest is left, and ``explain`` says why.
 
     Args:
         model: A model of transformers or diffusers, a module that holds some, or a pipeline.
@@ -36,7 +45,7 @@ def patch(model: Any) -> list[str]:
     patches = {name: each for name, each in found.items() if isinstance(each, subclasses.Patch)}
     if not patches and not any(map(subclasses.patch_of, modules.values())):
         reasons = (f"{name}: {each}" for name, each in found.items() if each)
-        reason = next(reasons, "it has no rotation function and no sinusoid table of a known form")
+        reason = next(reasons, _NOTHING)
         raise ValueError(f"cannot patch {type(model).__name__}: {reason}")
     for name, each in patches.items():
         subclasses.install(modules[name], each)
@@ -51,6 +60,8 @@ def patch_for(module: nn.Module, parent: nn.Module | None) -> subclasses.Patch |
     kind = next(fitting, None)
     if type(parent).__name__ == "WhisperEncoder" and type(module) is nn.Embedding:
         kind = sinusoids.Lookup
+    if kind is None and relative.has_bias(module):
+        return relative.why_left(module)
     if kind is None:
         reasons = (x for x in fused.copies_of(module) if isinstance(x, str))
         is_attention = fused.is_attention(module)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pe_kernels.core import private
-from pe_kernels.hf import exact, fused, patching, subclasses
+from pe_kernels.hf import exact, fused, patching, relative, subclasses
 from pe_kernels.hf.fusion import copies, deferred, runtime
 from pe_kernels.hf.fusion.cache import CANNOT_RUN
 from pe_kernels.hf.fusion.norm_check import foreign_code, norm_of
@@ -61,14 +61,31 @@ def explain(model: Any) -> Report:
     short = {each: f"no ({n})" for n, each in enumerate(reasons, 1)} | {UNKNOWN: "not called yet"}
     table = [_HEADER, *([short.get(str(cell), str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table if rows]
     lines += [f"({n}) {each}" for n, each in enumerate(reasons, 1)]
     for name, module in modules.items():
         if (patch := subclasses.patch_of(module)) and patch.name.startswith("sinusoid"):
             lines.append(f"{name}: the kernel makes the rows past the stored ones")
-    report = Report("\n".join(lines))
+    lines += dict.fromkeys(filter(None, itertools.starmap(_bias, modules.items())))
+    report = Report("\n".join(lines) or "it has no attention that the patch knows")
     report.rows = rows
     return report
+
+
+def _bias(name: str, module: nn.Module) -> str | None:
+    """A line for each stack of T5's kind, and for each class of attention that keeps its table."""
+    if subclasses.PATCHES[relative.Stack.name].fits(module):
+        label, fewest = (
+            name or type(module).__name__,
+            relative.fewest_tokens(next(module.parameters())),
+        )
+        if reason := _obstacle(module) or relative.obstacle(module):
+            return f"{label} builds its whole relative bias: {reason}"
+        return f"{label} builds no table of its relative bias, in calls of {fewest} tokens or more"
+    if relative.has_bias(module) and not subclasses.patch_of(module):
+        reason = relative.why_left(module)
+        return reason and f"{type(module).__name__} keeps its relative bias: {reason}"
+    return None
 
 
 def _verdicts(name: str, modules: dict[str, nn.Module]) -> tuple[str, str, str, str] | None:
@@ -79,6 +96,8 @@ def _verdicts(name: str, modules: dict[str, nn.Module]) -> tuple[str, str, str, 
     sites = [site for each in working for site in each.sites]
     inside = itertools.islice(module.modules(), 1, None)
     if not sites and (not fused.is_attention(module) or any(map(fused.is_attention, inside))):
+        return None
+    if not sites and relative.has_bias(module):
         return None
     if any(each.calls_processor for each in working):
         label += f" with {type(getattr(module, copies.PROCESSOR, None)).__name__}"

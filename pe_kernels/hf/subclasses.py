@@ -87,11 +87,13 @@ def _new_subclass(name: str, base: Any) -> type[nn.Module]:
     for method, function in members.items():  # libraries read their signatures
         functools.update_wrapper(function, getattr(base, method), updated=())
     if "forward" in members:
-        members |= {"forward": _Forward(base), "_pe_forward": members["forward"]}
+        members["_pe_forward"] = members.pop("forward")
     members |= {"_pe_patch": name, "_pe_base": base, "__reduce_ex__": reduce}
     # transformers and FSDP choose modules by the name, and the first tells its own by the module.
     members["__module__"] = base.__module__
     cls: Any = type(base.__name__, PATCHES[name].bases(base), members)
+    if "_pe_forward" in members:  # now, or a base's __init_subclass__ might replace it
+        cls.forward = _Forward(base)
     cls._pe_members = dict(vars(cls))
     return cls  # type: ignore[no-any-return]
 

@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from pe_kernels.core import checks, private, symbols
 from pe_kernels.nn.module import Module, SelfInitialising, Setting
+from pe_kernels.ops.attention.reference import spread
+from pe_kernels.ops.common import constants
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 # Of a RelativeBias: the buckets in each direction, whether there are two, and ``_thresholds``.
@@ -33,7 +35,7 @@ class Bias(Module):
         return checks.integer(name, value, 1, _MAX_HEADS) if name == "num_heads" else value
 
     def forward(self, q_len: int, k_len: int, *, offset: int | Tensor = 0) -> Tensor:
-        """The bias as an ``attn_mask`` for ``scaled_dot_product_attention``. It masks nothing.
+        """The bias of every score, which ``relative_attention`` never builds. It masks nothing.
 
         Args:
             q_len: The number of queries.
@@ -51,7 +53,7 @@ class Bias(Module):
         The function reads the module and a tensor ``offset`` when attention runs, so one can
         serve a whole training or decoding loop.
         """
-        start = _checked_offset(offset, self._device())
+        start = checked_offset(offset, self._device())
 
         def add_bias(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             first = start
@@ -69,6 +71,10 @@ class Bias(Module):
 
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
         """The bias of one score. A distance is the key's position less the query's."""
+        raise NotImplementedError
+
+    def _by_distance(self, q_len: int, k_len: int, offset: int | Tensor) -> Tensor:
+        """``(num_heads, q_len + k_len - 1)``, with a batch dim in front for a ``(B,)`` offset."""
         raise NotImplementedError
 
     def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
@@ -98,7 +104,7 @@ class ALiBi(Bias):
 
     def _slopes(self) -> Tensor:
         """``(num_heads,)``, as a new float32 tensor on the module's device."""
-        return _slope(torch.arange(self.num_heads, device=self._device()), self.num_heads)
+        return _all_slopes(self._device(), self.num_heads)[0]
 
     slopes = Setting(_slopes)
 
@@ -107,7 +113,11 @@ class ALiBi(Bias):
 
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
         # Nothing can raise here, and a head that has no slope must not get a plausible one.
-        return _alibi(head, distance, self.num_heads).masked_fill(head >= self.num_heads, torch.nan)
+        bias = _slope(head, self.num_heads) * (-distance.abs()).float()
+        return bias.masked_fill(head >= self.num_heads, torch.nan)
+
+    def _by_distance(self, q_len: int, k_len: int, offset: int | Tensor) -> Tensor:
+        return _alibi_row(self.num_heads, _distances(q_len, k_len, offset, self._device()))
 
     def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
         return alibi_mask(self._anchor, self.num_heads, q_len, k_len, offset)
@@ -178,6 +188,10 @@ class RelativeBias(Bias, SelfInitialising):
     def _at(self, head: Tensor, distance: Tensor) -> Tensor:
         return self.weight[_bucket(distance, self._buckets()), head]
 
+    def _by_distance(self, q_len: int, k_len: int, offset: int | Tensor) -> Tensor:
+        distances = _distances(q_len, k_len, offset, self._device())
+        return _relative_row(self.weight, self._buckets(), distances)
+
     def _mask(self, q_len: Any, k_len: Any, offset: Any) -> Tensor:
         return relative_mask(self.weight, self._buckets(), q_len, k_len, offset)
 
@@ -187,30 +201,58 @@ class RelativeBias(Bias, SelfInitialising):
 
 @fx.wrap
 def alibi_mask(anchor: Tensor, num_heads: int, q_len: Any, k_len: Any, offset: Any) -> Tensor:
-    distances, diagonals = _diagonals(q_len, k_len, offset, anchor.device)
-    heads = torch.arange(num_heads, device=anchor.device).view(-1, 1, 1)
-    return _alibi(heads, distances[..., diagonals].unsqueeze(-3), num_heads)
+    q_len, k_len, offset = _checked_sizes(q_len, k_len, offset, anchor.device)
+    row = _alibi_row(num_heads, _distances(q_len, k_len, offset, anchor.device))
+    return spread(row, q_len, k_len)
 
 
 @fx.wrap
 def relative_mask(weight: Tensor, buckets: Buckets, q_len: Any, k_len: Any, offset: Any) -> Tensor:
-    (distances, diagonals), dtype = _diagonals(q_len, k_len, offset, weight.device), weight.dtype
+    q_len, k_len, offset = _checked_sizes(q_len, k_len, offset, weight.device)
+    row = _relative_row(weight, buckets, _distances(q_len, k_len, offset, weight.device))
+    return spread(row, q_len, k_len).to(weight.dtype)
+
+
+def _checked_sizes(q_len: Any, k_len: Any, offset: Any, device: torch.device) -> tuple[Any, ...]:
+    q_len, k_len = checks.integer("q_len", q_len, 0), checks.integer("k_len", k_len, 0)
+    return q_len, k_len, checked_offset(offset, device)
+
+
+def _distances(q_len: int, k_len: int, offset: int | Tensor, device: torch.device) -> Tensor:
+    """From the last query's to the first key, to the first query's to the last key."""
+    count = symbols.at_least_one(q_len + k_len) - 1
+    if isinstance(offset, Tensor):
+        return torch.arange(count, device=device) - (offset.long().unsqueeze(-1) + (q_len - 1))
+    return torch.arange(1 - q_len - offset, 1 - q_len - offset + count, device=device)
+
+
+def _alibi_row(num_heads: int, distances: Tensor) -> Tensor:
+    (slopes,) = constants.on_device(_all_slopes, distances.device, num_heads)
+    return slopes.unsqueeze(-1) * distances.abs().neg_().float().unsqueeze(-2)
+
+
+def _all_slopes(device: torch.device, num_heads: int) -> tuple[Tensor]:
+    return (_slope(torch.arange(num_heads, device=device), num_heads),)
+
+
+def _relative_row(weight: Tensor, buckets: Buckets, distances: Tensor) -> Tensor:
     if weight.requires_grad and torch.is_grad_enabled():
         # A bucket sums thousands of gradients, and a bfloat16 sum of ones stops at 256.
-        weight = weight.to(torch.promote_types(dtype, torch.float32))
-    rows = functional.embedding(_bucket(distances, buckets)[..., diagonals], weight)
-    return rows.to(dtype).movedim(-1, -3).contiguous()
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    if torch.compiler.is_compiling():  # which fuses the comparisons
+        return functional.embedding(_bucket(distances, buckets), weight).mT
+    edges, between = constants.on_device(_edges, weight.device, buckets)
+    rows = functional.embedding(between, weight)
+    return functional.embedding(torch.bucketize(distances, edges), rows).mT
 
 
-def _diagonals(q_len: Any, k_len: Any, offset: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ``q_len + k_len`` distances that there are, and the index of each score's among them."""
-    q_len, k_len = checks.integer("q_len", q_len, 0), checks.integer("k_len", k_len, 0)
-    offset = _checked_offset(offset, device)
-    if isinstance(offset, Tensor):
-        offset = offset.long().unsqueeze(-1)
-    distances = torch.arange(q_len + k_len, device=device) - q_len - offset
-    queries, keys = torch.arange(q_len, device=device), torch.arange(k_len, device=device)
-    return distances, keys + (q_len - queries).unsqueeze(-1)
+def _edges(device: torch.device, buckets: Buckets) -> tuple[Tensor, Tensor]:
+    """The greatest distance of each run that has one bucket, and the bucket of each run."""
+    per_direction, _, thresholds = buckets
+    starts = sorted({*range(1, per_direction // 2 + 1), *thresholds, 1})
+    edges = [*(-each for each in reversed(starts)), *(each - 1 for each in starts)]
+    inside = torch.tensor([*edges, starts[-1]], device=device)
+    return inside[:-1], _bucket(inside, buckets)
 
 
 def _slope(head: Tensor, num_heads: int) -> Tensor:
@@ -218,10 +260,6 @@ def _slope(head: Tensor, num_heads: int) -> Tensor:
     power = 1 << (num_heads.bit_length() - 1)
     halves = torch.where(head < power, 2 * head + 2, 2 * (head - power) + 1)
     return torch.exp2(halves.float() * (-4 / power))
-
-
-def _alibi(head: Tensor, distance: Tensor, num_heads: int) -> Tensor:
-    return _slope(head, num_heads) * (-distance.abs()).float()
 
 
 def _bucket(distance: Tensor, buckets: Buckets) -> Tensor:
@@ -234,7 +272,7 @@ def _bucket(distance: Tensor, buckets: Buckets) -> Tensor:
     return bucket + (distance > 0) * per_direction if bidirectional else bucket
 
 
-def _checked_offset(offset: int | Tensor, device: torch.device) -> int | Tensor:
+def checked_offset(offset: int | Tensor, device: torch.device) -> int | Tensor:
     if not isinstance(offset, Tensor):
         return checks.integer("offset", offset, -_MAX_DISTANCE, _MAX_DISTANCE)
     checks.operand("offset", offset, checks.INTEGERS)

@@ -3,7 +3,7 @@
 import copy
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
@@ -22,6 +22,16 @@ class Case:
     view: Callable = lambda result: result  # the part of ours that must equal `expected`
     # These models round each angle to float32 a few times, and no angle here passes 40.
     tolerance: float = 3e-5
+    gradients: dict = field(default_factory=dict)  # of `loss`, by an expression for each leaf
+
+
+def loss(y):
+    return y.sin().sum()
+
+
+def trained_case(names, y, leaves, state=None):
+    gradients = torch.autograd.grad(loss(y), list(leaves.values()))
+    return Case(names, y.detach(), state, gradients=dict(zip(leaves, gradients, strict=True)))
 
 
 def model(name, *args, **kwargs):
@@ -423,32 +433,89 @@ def gemma():
 # Biases
 
 
+class Constant(torch.nn.Module):
+    """In the place of a projection."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def forward(self, x):
+        return self.value
+
+
+def attention_inputs(heads, length, past):
+    """With padding at either end, and a cache that holds the first keys."""
+    q, k, v = (torch.randn(B, heads, n, 4).requires_grad_() for n in (length, *[past + length] * 2))
+    mask = torch.ones(B, past + length, dtype=torch.long)
+    mask[0, :2] = mask[1, -2:] = 0
+    cache = pytest.importorskip("transformers").DynamicCache()
+    cache.update(k[:, :, :past], v[:, :, :past], 0)
+    names = {"q": q, "k": k, "v": v, "heads": heads, "past": past, "mask": mask}
+    names["seen"] = mask.bool()[:, None, None]
+    new = [x[:, :, -length:].transpose(1, 2) for x in (q, k, v)]
+    return names, new, cache, torch.zeros(B, length, 4 * heads)
+
+
+def attention_case(names, y, weight=None):
+    leaves = {name: names[name] for name in "qkv"} | (
+        {} if weight is None else {"enc.weight": weight}
+    )
+    y = y.unflatten(-1, (names["heads"], -1)).transpose(1, 2)
+    return trained_case(names, y, leaves, None if weight is None else {"weight": weight})
+
+
+def added(seen):
+    return torch.where(seen, 0.0, -torch.inf)
+
+
 @model("BLOOM", "bloom")
 @model("MPT", "mpt")
+@torch.enable_grad()
 def alibi(family):
-    mask = torch.ones(B, PAST + S, dtype=torch.long)
-    mask[0, :2] = mask[1, -2:] = 0
-    seen = torch.ones(S, PAST + S, dtype=torch.bool).tril(PAST) & mask.bool()[:, None, None]
-
-    def weights(bias):
-        return torch.where(seen, bias, -torch.inf).softmax(-1)
-
-    def theirs(count):
+    cases = []
+    for heads in (1, 3, 8, 12, 112):
+        names, new, cache, x = attention_inputs(heads, S, PAST)
+        seen = torch.ones(S, PAST + S, dtype=torch.bool).tril(PAST) & names["seen"]
         if family == "mpt":
-            return code("mpt").build_mpt_alibi_tensor(count, PAST + S)
-        return code("bloom").build_alibi_tensor(mask, count, torch.float32).view(B, count, 1, -1)
+            own = code("mpt").MptAttention(configure("Mpt", d_model=4 * heads, n_heads=heads), 0)
+            own.Wqkv, own.out_proj = Constant(torch.stack(new, 2).flatten(2)), torch.nn.Identity()
+            y = own(x, code("mpt").build_mpt_alibi_tensor(heads, PAST + S), cache, ~seen)[0]
+        else:
+            config = configure("Bloom", hidden_size=4 * heads, n_head=heads)
+            own = code("bloom").BloomAttention(config, 0)
+            own.query_key_value = Constant(torch.stack(new, 3).flatten(2))
+            own.dense = torch.nn.Identity()
+            bias = code("bloom").build_alibi_tensor(names["mask"], heads, torch.float32)
+            y = own(x, x, bias, added(seen), cache)[0]
+        cases.append(attention_case(names, y))
+    return cases
 
-    return [
-        Case({"heads": count, "S": S, "past": PAST}, weights(theirs(count)), None, weights, 2e-6)
-        for count in (1, 3, 8, 12, 112)
-    ]
+
+def without_projections(attention, new):
+    attention.q, attention.k, attention.v = (Constant(x.flatten(2)) for x in new)
+    attention.o = torch.nn.Identity()
+    return attention.eval()
 
 
 @model("T5 encoder", decoder=False, past=0)
 @model("T5 decoder", decoder=True, past=PAST)
+@torch.enable_grad()
 def t5(decoder, past):
-    config = configure("T5", d_model=8, d_kv=2, num_heads=HEADS, is_decoder=decoder)
-    attention = code("t5").T5Attention(config, has_relative_attention_bias=True, layer_idx=0)
-    bias = attention.compute_bias(150, past + 150, past_seen_tokens=past)[0]
-    state = attention.relative_attention_bias.state_dict()
-    return Case({"heads": HEADS, "S": 150, "past": past}, bias, state, tolerance=0)
+    names, new, cache, x = attention_inputs(HEADS, 150, past)
+    config = configure("T5", d_model=4 * HEADS, d_kv=4, num_heads=HEADS, is_decoder=decoder)
+    own = without_projections(code("t5").T5Attention(config, True, layer_idx=0), new)
+    seen = torch.ones(150, past + 150, dtype=torch.bool).tril(past if decoder else 150)
+    y = own(x, added(seen & names["seen"]), cache=cache if decoder else None)[0]
+    return attention_case(names, y, own.relative_attention_bias.weight)
+
+
+@model("MPNet")
+@torch.enable_grad()
+def mpnet():
+    names, new, _, x = attention_inputs(HEADS, 150, 0)
+    sizes = {"hidden_size": 4 * HEADS, "num_attention_heads": HEADS, "num_hidden_layers": 1}
+    encoder = code("mpnet").MPNetEncoder(configure("MPNet", **sizes))
+    own = without_projections(encoder.layer[0].attention.attn, new)
+    y = own(x, added(names["seen"]), encoder.compute_position_bias(x))[0]
+    return attention_case(names, y, encoder.relative_attention_bias.weight)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pe_kernels as pe
-from tests.encodings.recipe_models import MODELS
+from tests.encodings.recipe_models import MODELS, loss
 
 
 def documented():
@@ -37,10 +37,14 @@ def test_recipe(name, encoding, call, device):
             for key, value in case.names.items()
         }
         names |= {"pe": pe, "torch": torch}
-        with device:
+        with device, torch.set_grad_enabled(bool(case.gradients)):
             names["enc"] = eval(encoding, names)
             if case.state is not None:
                 names["enc"].load_state_dict(case.state)
+            leaves = [eval(each, names).requires_grad_() for each in case.gradients]
             ours = eval(call, names)
+            found = torch.autograd.grad(loss(ours), leaves) if leaves else ()
+        for own, expected in zip(found, case.gradients.values(), strict=True):
+            torch.testing.assert_close(own.cpu(), expected, rtol=1e-4, atol=case.tolerance)
         ours = tuple(x.cpu() for x in ours) if isinstance(ours, tuple) else ours.cpu()
         torch.testing.assert_close(case.view(ours), case.expected, rtol=0, atol=case.tolerance)

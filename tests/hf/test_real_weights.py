@@ -58,3 +58,16 @@ def test_whisper_tiny():
     assert hf.patch(model) == ["model.encoder.embed_positions"]
     assert torch.equal(transcribe(), expected)
     assert torch.equal(table(torch.arange(1500)), table.weight)
+
+
+def test_flan_t5_writes_the_same_text_from_a_long_prompt():
+    model = load(transformers.AutoModelForSeq2SeqLM, "google/flan-t5-small")
+    tokenizer = load(transformers.AutoTokenizer, "google/flan-t5-small")
+    days = " ".join(f"On day {n}, {TEXT.lower()} {7 * n} ships." for n in range(1, 40))
+    prompts = [f"Summarize: {days}", f"What did the keeper light? {days[:2500]}"]
+    batch = tokenizer(prompts, return_tensors="pt", padding=True)
+    expected = model.generate(**batch, max_new_tokens=16)
+    hf.patch(model)
+    assert tiny.ops(model.encoder, **batch).count("attention") == model.config.num_layers
+    assert torch.equal(model.generate(**batch, max_new_tokens=16), expected)
+    assert "lighthouse" in tokenizer.decode(expected[1])

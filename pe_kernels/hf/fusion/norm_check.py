@@ -1,5 +1,6 @@
 """Says what calling a module computes now, if that is a norm that the kernels reproduce."""
 
+import functools
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def foreign_code(module: nn.Module) -> str | None:
         return names
     for name in names:
         value = getattr(module, name) if name in module.__dict__ and name != "forward" else None
+        value = value.func if type(value) is functools.partial else value  # as checkpointing's is
         if callable(value) and not origin.is_own(value):
             return origin.reason(name)
     return None

@@ -49,12 +49,12 @@ def defer(attention: Any, module: Any, x: Any) -> Any:
     waiting = None if is_unseen and private.has_watched_child(attention) else _waiting(module, x)
     if waiting is None:
         return module(x)
-    if _needs_guards():
+    if needs_guards():
         module(x)
     return waiting
 
 
-def _needs_guards() -> bool:
+def needs_guards() -> bool:
     """Whether to trace the code that we replace, too. The compiler drops its unused result, and
     guards the graph on all that it would guard without the patch."""
     return is_dynamo_compiling() and not symbols.is_exporting()
@@ -193,7 +193,7 @@ def plan_for(callee: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any])
             return "its tables are trained"
         if plan.skips_prefix and table.shape[-2] > x.shape[-2]:
             return "its tables have more tokens than its input"
-    if is_traced and _needs_guards():
+    if is_traced and needs_guards():
         callee(*[deferred.stand_in(each) for each in args], **kwargs)
     return plan
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from pe_kernels.ops.add import reference, schema
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.common import dropout, jagged, layouts, ranks, rows, saved
-from pe_kernels.ops.common.op import Computed, Op
+from pe_kernels.ops.common.op import Op
+from pe_kernels.ops.common.python_op import Computed
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.embed_backward.op import table_gradient
 

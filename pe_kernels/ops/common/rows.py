@@ -41,10 +41,15 @@ class RowArgs(PositionArgs):
         else:
             self.scales = torch.ones((), dtype=self.working_dtype, device=x.device) * scale
         self.dropout = checks.probability("dropout", dropout)
-        if self.dropout:  # from torch's generator, and as a tensor, so that torch replays it
-            if is_dynamo_compiling():
-                private_compile.require("dropout")
-            self.seed = torch.randint(checks.INT64_MAX, (), dtype=torch.int64, device=x.device)
+        if self.dropout:
+            self.seed = draw_seed(x.device)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From torch's generator, and as a tensor, so that torch replays it."""
+    if is_dynamo_compiling():
+        private_compile.require("dropout")
+    return torch.randint(checks.INT64_MAX, (), dtype=torch.int64, device=device)
 
 
 def check(args: RowArgs, where: Tokens, device: torch.device, per_token: bool = False) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pe_kernels.ops.common import jagged, ranks, rows, saved
-from pe_kernels.ops.common.op import Computed, Op
+from pe_kernels.ops.common.op import Op
+from pe_kernels.ops.common.python_op import Computed
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.embed import reference, schema
 from pe_kernels.ops.embed.schema import EmbedArgs

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pe_kernels.core import private
 from pe_kernels.ops.common import ranks, rows, saved
-from pe_kernels.ops.common.op import Computed, Op
+from pe_kernels.ops.common.op import Op
+from pe_kernels.ops.common.python_op import Computed
 from pe_kernels.ops.common.tokens import Tokens
 from pe_kernels.ops.embed_backward import reference, schema
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs

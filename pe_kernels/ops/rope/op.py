@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pe_kernels.core.spec import NONE
 from pe_kernels.ops.common import jagged, saved
-from pe_kernels.ops.common.op import Computed, Op
+from pe_kernels.ops.common.op import Op
+from pe_kernels.ops.common.python_op import Computed
 from pe_kernels.ops.rope import (
     angles,
     checks,

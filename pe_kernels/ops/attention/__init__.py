@@ -1,0 +1,1 @@
+"""Attention with a bias that depends only on the distance from query to key."""
