@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
 .PHONY: test-mock test-mock-all bench-host
-.PHONY: test-newest bench-small bench-angles bench-projections bench-attention sweep gpu gpu-rehearsal gpu-library
+.PHONY: test-newest bench-small bench-angles bench-projections bench-attention bench-sums sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
@@ -81,10 +81,10 @@ faults: $(VENV)/libraries $(OLDEST)/packages
 
 # With ARGS, such as --shape=embed:8,512,768,50257, results are printed and not saved.
 save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)
-MAIN := not (small or angles or projections or attention)
+MAIN := not (small or angles or projections or attention or sums)
 HAS_GPU = -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
-bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-attention bench-host)
+bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-attention bench-sums bench-host)
 	$(BIN)/python $(BENCH) -m "$(MAIN)" $(call save,cpu)
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "$(MAIN)" \
 	  --skip=naive,reference $(call save,cpu-huge-pages)
@@ -93,7 +93,7 @@ bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projection
 bench-small: $(VENV)/libraries
 	$(BIN)/python $(BENCH) -m small $(call save,cpu-small-calls)
 
-bench-angles bench-projections bench-attention: bench-%: $(VENV)/libraries
+bench-angles bench-projections bench-attention bench-sums: bench-%: $(VENV)/libraries
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m $* $(call save,cpu-$*)
 
 bench-host: $(VENV)/libraries $(OLDEST)/packages

@@ -1,10 +1,11 @@
-"""Other libraries' rotary kernels. Each gives None for a call that it does not offer.
+"""Other libraries' kernels. Each gives None for a call that it does not offer.
 
 They are imported when asked for; one that is not installed is left out of the results.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,47 @@ from benchmarks.recipes import EPS, Function, angles, norm_then
 from benchmarks.workloads import NormRotate, Projections, Rotate
 
 
-def onnx_runtime(work: Rotate, like: Tensor, backward: bool) -> Function | None:
+def _session(model: Any) -> Any:
     import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # others need the cores
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def onnx_input_layer(layer: Any) -> Callable[..., Tensor]:
+    from onnx import TensorProto, helper, numpy_helper
+
+    weights = [
+        layer.words.weight,
+        layer.places.weight,
+        layer.types.weight,
+        *layer.norm.parameters(),
+    ]
+    constants = [numpy_helper.from_array(x.numpy(), f"weight{n}") for n, x in enumerate(weights)]
+    names = ["ids", "types", *(each.name for each in constants)]
+    node = helper.make_node(
+        "EmbedLayerNormalization",
+        names,
+        ["y", "lengths"],
+        domain="com.microsoft",
+        epsilon=layer.norm.eps,
+    )
+    inputs = [helper.make_tensor_value_info(x, TensorProto.INT32, ["B", "S"]) for x in names[:2]]
+    output = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    graph = helper.make_graph([node], "input layer", inputs, [output], constants)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    session = _session(helper.make_model(graph, opset_imports=opsets, ir_version=10))
+
+    def run(ids: Tensor, types: Tensor, at: Tensor) -> Tensor:
+        given = {"ids": ids.int().numpy(), "types": types.int().numpy()}
+        return torch.from_numpy(session.run(None, given)[0])
+
+    return run
+
+
+def onnx_runtime(work: Rotate, like: Tensor, backward: bool) -> Function | None:
     from onnx import TensorProto, helper
 
     if like.dtype != torch.float32 or backward:
@@ -43,10 +83,7 @@ def onnx_runtime(work: Rotate, like: Tensor, backward: bool) -> Function | None:
 
     graph = helper.make_graph(nodes, "rotary", values("q", "k", *fixed), values("q_out", "k_out"))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # others need the cores
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = _session(model)
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         q, k = (x.transpose(1, 2).flatten(2) if work.transposed else x for x in inputs)

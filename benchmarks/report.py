@@ -20,6 +20,7 @@ RUNS = {
     "cpu-angles": "CPU, own angles",
     "cpu-projections": "CPU, from projections",
     "cpu-attention": "CPU, attention",
+    "cpu-sums": "CPU, input layers",
     "gpu": "GPU",
     "mock-host": "Host time on a mock",
 }
@@ -266,6 +267,9 @@ def tables_page(runs: dict[str, Row]) -> str:
         "Shapes are batch x the streams'\nlengths x heads x width. LayerNorm has biases. "
         "`on slices` is `norm_rotate` on each stream's q and k,\nwith `cat` for the rest. "
         f"`RMSNorm` is our call with that norm and no biases.\n\n{beside(runs, 'projections')}",
+        "embed_sum": "Three tables and a LayerNorm, on a CPU with huge pages for all. Shapes are "
+        "batch x length x width,\nwith 30,522 words. ONNX Runtime runs its "
+        f"`EmbedLayerNormalization`.\n\n{beside(runs, 'sums')}",
         "relative_attention": "8 heads of 64, on a CPU with huge pages for all. The masks are from "
         "our modules, for torch's\nattention. A cached one gives T5's bias no gradient. "
         f"FlexAttention is compiled.\n\n{beside(runs, 'attention')}",

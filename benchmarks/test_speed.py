@@ -14,6 +14,7 @@ from benchmarks import (
     angles,
     attention,
     contenders,
+    input_layers,
     measure,
     new_lengths,
     projections,
@@ -217,6 +218,21 @@ def test_from_projections(
     everyone = projections.contenders(projections.WORK[name], DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device), allowance=1.0)
     rows.append(result_row(benchmark, "projections", name, dtype, times))
+
+
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
+@pytest.mark.training
+@pytest.mark.sums
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", input_layers.WORK)
+def test_embed_sum(
+    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+) -> None:
+    work = input_layers.WORK[name]
+    everyone = input_layers.contenders(work, DTYPES[dtype], device)
+    times = take_turns(benchmark, everyone, timer(device, work.batch == 1), allowance=1.5)
+    rows.append(result_row(benchmark, "sums", name, dtype, times, work.backward))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")

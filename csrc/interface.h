@@ -191,6 +191,36 @@ struct EmbedBackward {
   float* partials;  // two rows a chunk: for the id that it continues, and the one it leaves open
 };
 
+constexpr int kMaxTerms = 32, kMaxNormedSum = 8192;  // the last counts channels
+
+// A lookup in a table or, with null ids, a tensor of rows.
+struct Term {
+  int64_t type, id_type;
+  int64_t strides[3];        // along the tokens' dims, through the ids or the rows; 0 broadcasts
+  int64_t rows, row_stride;  // of a table
+  const void *data, *ids;
+};
+
+// A sum of terms, of which the first is scaled, and of a position row. Then a norm, and dropout.
+// Backward is for a norm: `out` gets the float32 gradient of the sum.
+struct EmbedSum {
+  Geometry g;  // with io, describes the encoding, the scale, the dropout and the contiguous output
+  Buffers io;
+  int64_t sizes[3];            // of the tokens
+  int64_t seq_dim, batch_dim;  // among those; the second is -1 if positions do not vary along it
+  int64_t count;
+  Term terms[kMaxTerms];
+  bool has_norm, center;
+  float eps;
+  int64_t weight_type, bias_type;
+  const void *weight, *bias;
+
+  int64_t grad_type, grad_strides[3];
+  int64_t chunks;  // each takes an equal run of tokens, or what is left
+  const void* grad;
+  float* partials;  // (chunks, 2, width): the gradients of the weight and the bias
+};
+
 constexpr int kMaxTile = 4096, kMaxTiles = 16;  // a GPU sorts this many ids by its own kernels
 
 // Sorts tokens by id, stably. A bad id stays bad.
@@ -226,8 +256,9 @@ struct Backend {
   int (*norm_rotate)(const Norm&, void* stream);
   int (*norm_rotate_backward)(const Norm&, void* stream);
   int (*convert_frequencies)(const Frequencies&, void* stream);
-  const GpuFunctions* gpu;    // null for a CPU
-  bool chunks_q_and_k_apart;  // so their rows_per_chunk may differ
+  int (*embed_sum)(const EmbedSum&, void* stream);  // backward too, given a gradient
+  const GpuFunctions* gpu;                          // null for a CPU
+  bool chunks_q_and_k_apart;                        // so their rows_per_chunk may differ
 };
 
 // The best that the processor has, up to the instruction set of that name. Null for no such name.

@@ -14,6 +14,7 @@ from pe_kernels.nn.bias import ALiBi, RelativeBias
 from pe_kernels.nn.embedding import Embedding
 from pe_kernels.nn.encoded import Encoded
 from pe_kernels.nn.functional import embed, norm_rotate, split_qkv
+from pe_kernels.nn.input_layer import embed_sum
 from pe_kernels.nn.learned import Learned
 from pe_kernels.nn.learned_rotary import LearnedRotary
 from pe_kernels.nn.normalized import Normalized
@@ -37,6 +38,7 @@ __all__ = [
     "Sinusoidal",
     "backend_for",
     "embed",
+    "embed_sum",
     "library_paths",
     "norm_rotate",
     "positions",

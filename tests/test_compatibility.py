@@ -57,6 +57,8 @@ SIGNATURES = {
     f"{NORM_OPTIONS}, out=None",
     "split_qkv": "qkv, encoding, q_weight=None, k_weight=None, *, heads, norm=None, "
     f"grouped=False, {NORM_OPTIONS}",
+    "embed_sum": "*terms, encoding=None, norm=None, dropout=0.0, scale=1.0, dtype=None, "
+    "positions=None, offset=0, seq_dim=-1",
     "relative_attention": "q, k, v, bias, *, attn_mask=None, is_causal=False, dropout_p=0.0, "
     "scale=None, offset=None",
     "ALiBi": "num_heads",
@@ -110,6 +112,10 @@ Q_AND_K += "Tensor? q_bias, Tensor? k_bias, Tensor? frequencies, Tensor? cos, Te
 NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads, bool norm, "
 NORM += "bool center, int key_heads, bool grouped"
 # The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
+NORMED = "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
+TERMS = f"{ROWS}, Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, "
+TERMS += "float eps, ScalarType dtype"
+GRADIENTS_OF_TERMS = ", int[] skipped_ids, bool[] sparse"
 for name, listed, more, returns in [
     (
         "embed",
@@ -124,6 +130,7 @@ for name, listed, more, returns in [
         "",
         "Tensor",
     ),
+    ("embed_sum", f"{NORMED}, {TERMS}", GRADIENTS_OF_TERMS, "Tensor"),
     ("rope", f"{Q_AND_K}, {NORM}, bool inverse", "", "(Tensor, Tensor?)"),
     ("rope_out", f"{Q_AND_K}, {NORM}, bool inverse, bool out_is_new, Tensor(a!)[] out", "", "()"),
     (
@@ -135,6 +142,9 @@ for name, listed, more, returns in [
 ]:
     SCHEMAS += [f"{prefix}{name}({listed}) -> {returns}" for prefix in ("_", "_triton_")]
     SCHEMAS.append(f"{name}({listed}{more}, str? backend) -> {returns.replace('?', '')}")
+_BACKWARD = f"embed_sum_backward({NORMED}, Tensor grad, {TERMS}"
+SCHEMAS += [f"{x}{_BACKWARD}, SymInt chunks) -> (Tensor, Tensor)" for x in ("_", "_triton_")]
+SCHEMAS += [f"{_BACKWARD}{GRADIENTS_OF_TERMS}, SymInt chunks, str? backend) -> (Tensor, Tensor)"]
 ATTENDED = "Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? attn_mask"
 OPTIONS = "Tensor? seed, float scale, float dropout, SymInt? causal_offset, float masked_bias"
 SCHEMAS += [

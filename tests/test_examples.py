@@ -26,7 +26,9 @@ with pytest.MonkeyPatch.context() as patch:
         importlib.import_module,
         ["corpus", "model", "train", "compare_encodings", "encoder_decoder", "qk_norm", "decode"],
     )
-    learn_frequencies = importlib.import_module("learn_frequencies")
+    learn_frequencies, recommender = map(
+        importlib.import_module, ["learn_frequencies", "recommender"]
+    )
 
 
 def output_of(example, *arguments):
@@ -247,6 +249,13 @@ def test_a_model_with_norm_rotate_follows_the_unfused_loss_curve(monkeypatch):
     ours, usual = rows(output_of(qk_norm, "--steps", 30), r"loss at \d+").T
     assert len(calls) == 30 * qk_norm.LAYERS and len(ours) == 11 and ours[-1] < 0.6 * ours[0]
     torch.testing.assert_close(ours, usual, rtol=0, atol=1e-4)
+
+
+def test_the_recommender_follows_the_loss_of_plain_torch():
+    found = re.findall(r"loss at \d+(.*)", output_of(recommender, "--steps", 20, "--items", 2000))
+    plain, *ours = torch.tensor([[float(x) for x in row.split()] for row in found]).T
+    assert len(plain) == 11 and plain[-1] < 0.6 * plain[0]
+    torch.testing.assert_close(ours, [plain, plain], rtol=0, atol=2e-3)
 
 
 def test_learned_frequencies_follow_the_loss_of_plain_torch():

@@ -8,6 +8,7 @@
 #include <new>
 
 #include "../frequencies.h"
+#include "../terms.h"
 #include "kernels.h"
 
 namespace pe {
@@ -101,6 +102,14 @@ int norm_rotate_backward(const Norm& a, void*) {
   });
 }
 
+template <const Kernels& kKernels>
+int embed_sum(const EmbedSum& given, void*) {
+  EmbedSum a = given;
+  if (a.io.scales) a.g.scale = *a.io.scales;
+  return in_parallel(all_tokens(a) * a.g.width * element_size(a.g.type),
+                     [&](int part, int parts) { return kKernels.embed_sum(a, part, parts); });
+}
+
 int convert_frequencies(const Frequencies& a, void*) {
   for (int64_t head = 0; head < a.heads; ++head) {
     for (int64_t pair = 0; pair < a.num_freqs; ++pair) convert_frequency(a, head, pair);
@@ -116,6 +125,7 @@ const Backend* backend_of() {
                                norm_rotate<kKernels>,
                                norm_rotate_backward<kKernels>,
                                convert_frequencies,
+                               embed_sum<kKernels>,
                                nullptr};
   return &backend;
 }

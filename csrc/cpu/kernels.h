@@ -16,6 +16,7 @@ struct Kernels {
   Status (*embed_backward)(const EmbedBackward&, Groups, int part, int parts);
   Status (*norm_rotate)(const Norm&, int part, int parts);  // backward too, given gradients
   void (*sum_partials)(const Norm&, int part, int parts);
+  Status (*embed_sum)(const EmbedSum&, int part, int parts);  // backward too, given a gradient
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512;

@@ -14,6 +14,7 @@ __attribute__((visibility("default"))) int64_t pe_busy_threads = 1 << 16;
 int launch_add(const Geometry&, const Buffers&, const Tiling&, void* stream);
 int launch_rotate(const Geometry&, const Buffers&, const Tiling&, void* stream);
 int launch_embed_backward(const EmbedBackward&, void* stream);
+int launch_embed_sum(const EmbedSum&, void* stream);
 int launch_convert_frequencies(const Frequencies&, void* stream);
 int launch_sort_ids(const SortIds&, void* stream);
 int launch_narrow_ids(const SortIds&, void* stream);
@@ -68,9 +69,9 @@ static int norm_rotate(const Norm& a, void* stream) {
 PE_EXPORT const Backend* pe_cuda_backend() {
   static const GpuFunctions gpu{
       launch_sort_ids, launch_narrow_ids, launch_find_starts, is_capturing, fault, describe_error};
-  static const Backend backend{"cuda",      encode,      launch_embed_backward,
-                               norm_rotate, norm_rotate, launch_convert_frequencies,
-                               &gpu};
+  static const Backend backend{"cuda",           encode,      launch_embed_backward,
+                               norm_rotate,      norm_rotate, launch_convert_frequencies,
+                               launch_embed_sum, &gpu};
   return &backend;
 }
 

@@ -86,6 +86,7 @@ Tensor Device::upload(const std::vector<uint32_t>& values, const Tensor& beside)
 
 void Device::fail(int status) const {
   if (status == kNoMemory) throw std::bad_alloc();
+  if (status == kBadId) throw std::out_of_range("ids must not change while a call reads them");
   throw std::runtime_error(std::string("a pe_kernels CUDA call failed: ") +
                            backend.gpu->describe_error(status));
 }

@@ -14,18 +14,6 @@ struct Call {
   int64_t unencoded_id = -1;
 };
 
-void check_table(const Tensor& table, const Spec& spec, const Tensor& rows) {
-  if (!table) {
-    if (spec.kind == kLearned) refuse("table must be given for a learned encoding, got None");
-    return;
-  }
-  table.check(rows);
-  table.require(spec.kind == kLearned, "be None, except for a learned encoding");
-  table.require(is_kernel_float(table.type), "be float32, bfloat16 or float16");
-  table.require(table.dim == 2 && table.sizes[0] > 0 && table.width() == rows.width(),
-                "have at least one row, and the input's channels");
-}
-
 // For a call whose ids and rows have been checked, but for their width.
 Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims, GpuKernels kernels) {
   auto& [ids, rows, table, arguments, unencoded_id] = call;
@@ -45,7 +33,7 @@ Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims, GpuKernels ke
   table.make_channels_dense();
 
   Geometry g{};
-  Buffers io{{rows.data()}, {out.mutable_data()}, ids.data(), table.data()};
+  Buffers io{{rows.data()}, {out.mutable_data()}, ids.data()};
   io.freqs = spec.freqs_on(device, rows);
   spec.describe(&g, rows.type, rows.width(), spec.first_channel(rows.width()));
   arguments.describe(&g, &io);
@@ -57,15 +45,11 @@ Tensor encode(Call& call, CachedSpec& spec, const TokenDims& dims, GpuKernels ke
     g.row_stride = rows.strides[0];
     g.unencoded_id = unencoded_id;
   }
-  if (table) {
-    g.table_type = table.type;
-    g.table_rows = table.sizes[0];
-    g.table_stride = table.strides[0];
-  }
+  describe_table(&g, &io, table);
 
   const HugePages huge_pages(out);
   const int status = device.backend.encode(g, io, device.stream);
-  if (status == kBadId) refuse_ids(ids, g.rows);
+  if (status == kBadId) check_id_values(ids, g.rows);
   if (status == kBadPosition) refuse_learned_positions(g, io);
   device.check(status);
   return out;

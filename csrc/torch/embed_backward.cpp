@@ -156,7 +156,7 @@ void embed_backward(StableIValue* values, GpuKernels kernels) {
   const HugePages huge_pages(out);
   const int status = device.backend.gpu ? launch_on_gpu(device, a, ids)
                                         : device.backend.embed_backward(a, device.stream);
-  if (status == kBadId) refuse_ids(ids, num_rows);
+  if (status == kBadId) check_id_values(ids, num_rows);
   device.check(status);
   values[0] = out.release();
 }

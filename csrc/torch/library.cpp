@@ -19,6 +19,11 @@ namespace {
 #define PE_ROWS                                                        \
   "Tensor? scales, Tensor? seed, Tensor? token_numbers, " PE_POSITIONS \
   ", float scale, float dropout"
+#define PE_NORMED "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
+#define PE_TERMS                                                                              \
+  PE_ROWS                                                                                     \
+      ", Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, float eps, " \
+      "ScalarType dtype"
 #define PE_Q_AND_K                                                                            \
   "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, " \
   "Tensor? frequencies, Tensor? cos, Tensor? sin"
@@ -60,6 +65,10 @@ constexpr struct {
     {"_embed_backward(Tensor ids, Tensor grad, " PE_ROWS
      ", SymInt? padding_idx, SymInt num_rows, ScalarType dtype) -> Tensor",
      twins<ops::embed_backward>},
+    {"_embed_sum(" PE_NORMED ", " PE_TERMS ") -> Tensor", twins<ops::embed_sum>},
+    {"_embed_sum_backward(" PE_NORMED ", Tensor grad, " PE_TERMS
+     ", SymInt chunks) -> (Tensor, Tensor)",
+     twins<ops::embed_sum_backward>},
     {"_rope(" PE_ROPE ") -> (Tensor, Tensor?)", twins<ops::rope>},
     {"_rope_out(" PE_ROPE ", bool out_is_new, Tensor(a!)[] out) -> ()", twins<ops::rope_out>},
     {"_rope_backward(" PE_Q_AND_K ", Tensor? q_grad, Tensor? k_grad, Tensor? v_grad, " PE_OPTIONS

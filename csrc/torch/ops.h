@@ -18,6 +18,8 @@ namespace pe::ops {
 void embed(StableIValue* values, GpuKernels);
 void add(StableIValue* values, GpuKernels);
 void embed_backward(StableIValue* values, GpuKernels);
+void embed_sum(StableIValue* values, GpuKernels);
+void embed_sum_backward(StableIValue* values, GpuKernels);
 void rope(StableIValue* values, GpuKernels);
 void rope_out(StableIValue* values, GpuKernels);
 void rope_backward(StableIValue* values, GpuKernels);

@@ -69,6 +69,26 @@ void RowArguments::describe(Geometry* g, Buffers* io) const {
   io->token_numbers = static_cast<const uint64_t*>(token_numbers.data());
 }
 
+void check_table(const Tensor& table, const Spec& spec, const Tensor& rows) {
+  if (!table) {
+    if (spec.kind == kLearned) refuse("table must be given for a learned encoding, got None");
+    return;
+  }
+  table.check(rows);
+  table.require(spec.kind == kLearned, "be None, except for a learned encoding");
+  table.require(is_kernel_float(table.type), "be float32, bfloat16 or float16");
+  table.require(table.dim == 2 && table.sizes[0] > 0 && table.width() == rows.width(),
+                "have at least one row, and the input's channels");
+}
+
+void describe_table(Geometry* g, Buffers* io, const Tensor& table) {
+  if (!table) return;
+  g->table_type = table.type;
+  g->table_rows = table.sizes[0];
+  g->table_stride = table.strides[0];
+  io->table = table.data();
+}
+
 void check_ids(const Tensor& ids, const Tensor& beside, int64_t rows) {
   ids.check(beside);
   ids.require(ids.type == kInt64 || ids.type == kInt32, "be int64 or int32");
@@ -87,7 +107,7 @@ int64_t padding_row(std::optional<int64_t> padding_idx, int64_t rows) {
   return *padding_idx < 0 ? *padding_idx + rows : *padding_idx;
 }
 
-void refuse_ids(const Tensor& ids, int64_t rows) {
+void check_id_values(const Tensor& ids, int64_t rows, const std::string& name) {
   Range range;
   const void* const data = ids.data();
   for (int64_t n = 0; n < ids.numel(); ++n) {
@@ -97,7 +117,7 @@ void refuse_ids(const Tensor& ids, int64_t rows) {
     }
     range.include(read_integer(data, ids.type, at));
   }
-  range.refuse("ids", rows);
+  if (range.low < 0 || range.high >= rows) range.refuse(name.c_str(), rows);
 }
 
 void refuse_learned_positions(const Geometry& g, const Buffers& io) {

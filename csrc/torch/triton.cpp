@@ -38,6 +38,7 @@ PE_EXPORT const Backend* pe_triton_backend() {
       norm,
       norm,
       [](const Frequencies& a, void* stream) { return launch("convert_frequencies", a, stream); },
+      [](const EmbedSum& a, void* stream) { return launch("embed_sum", a, stream); },
       &gpu,
       true,
   };

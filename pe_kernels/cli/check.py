@@ -141,6 +141,30 @@ def _results_of_streams(
             yield f"split_qkv of {len(lengths)} streams", actual, wanted.detach()
 
 
+def _results_of_an_input_layer(
+    dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The same for a table that serves twice, rows, a sinusoid, LayerNorm and dropout."""
+    generator = torch.Generator().manual_seed(0)
+    ids, angles = torch.randint(3, (4, _LENGTH), generator=generator), _angles()
+    x, grad = torch.randn(2, 4, _LENGTH, _WIDTH, generator=generator).to(dtype)
+    given = [torch.randn(3, _WIDTH, generator=generator).to(dtype), x]
+    given += torch.randn(2, _WIDTH, generator=generator)
+    table, rows, weight, bias = exact = [each.double().requires_grad_() for each in given]
+    total = 2 * table[ids] + table[ids[0]] + rows + torch.cat((angles.sin(), angles.cos()), -1)
+    expected = torch.nn.functional.layer_norm(total, [_WIDTH], weight, bias, 1e-5)
+    expected = expected * _next_mask(ids := ids.to(device), 0.5)
+    leaves = [torch.nn.Parameter(each.to(device)) for each in given]
+    norm, sinusoid = torch.nn.LayerNorm(_WIDTH, 1e-5), pe.Sinusoidal(_WIDTH, layout="half")
+    norm.weight, norm.bias = leaves[2:]
+    terms = (leaves[0], ids), (leaves[0], ids[0]), leaves[1]
+    y = pe.embed_sum(*terms, encoding=sinusoid, norm=norm, dropout=0.5, scale=2.0, offset=_OFFSET)
+    yield "embed_sum", y, expected.detach()
+    found = torch.autograd.grad(y, leaves, grad.to(device))
+    for pair in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
+        yield "a gradient of embed_sum", *pair
+
+
 def _fault(name: str, device: torch.device) -> str | None:
     with pe.use_backend(name):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -148,6 +172,7 @@ def _fault(name: str, device: torch.device) -> str | None:
                 *_results(dtype, device),
                 *_results_of_tensor_angles(dtype, device),
                 *_results_of_streams(dtype, device),
+                *_results_of_an_input_layer(dtype, device),
             ):
                 error = (actual.detach().cpu().double() - expected).abs()
                 allowed = (

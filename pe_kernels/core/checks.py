@@ -174,10 +174,10 @@ def padding_index(value: object, rows: int) -> int:
     return index + rows if index < 0 else index
 
 
-def addressable(ids: Tensor, rows: int) -> None:
+def addressable(ids: Tensor, rows: int, name: str = "ids") -> None:
     if rows == 0 and ids.numel() != 0:
         raise IndexError(
-            f"ids must be empty for a weight with no rows, got shape {tuple(ids.shape)}"
+            f"{name} must be empty for a weight with no rows, got shape {tuple(ids.shape)}"
         )
 
 

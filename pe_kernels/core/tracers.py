@@ -24,9 +24,10 @@ def fx_leaf(function: Function) -> Function:
 
     @functools.wraps(function)
     def leaf(*args: Any, **kwargs: Any) -> Any:
-        proxies = [each for each in (*args, *kwargs.values()) if isinstance(each, fx.Proxy)]
-        if proxies:
-            return handle_torch_function(leaf, proxies, *args, **kwargs)
+        for value in (*args, *kwargs.values()):
+            for each in value if type(value) is tuple else (value,):
+                if isinstance(each, fx.Proxy):
+                    return handle_torch_function(leaf, [each], *args, **kwargs)
         return function(*args, **kwargs)
 
     return not_scriptable(leaf)  # type: ignore[return-value]

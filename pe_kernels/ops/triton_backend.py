@@ -11,6 +11,7 @@ from pe_kernels.ops.common.triton import interface
 from pe_kernels.ops.common.triton.launch import Launch, Launcher, called_from_cpp
 from pe_kernels.ops.embed_backward.triton.sort_ids import plan_find_starts, plan_narrow, plan_sort
 from pe_kernels.ops.embed_backward.triton.sums import plan_sums
+from pe_kernels.ops.embed_sum.triton import plan_embed_sum
 from pe_kernels.ops.rope.triton.frequencies import plan_convert
 from pe_kernels.ops.rope.triton.norm_tiling import plan_norm
 from pe_kernels.ops.rope.triton.rotate import plan_rotate
@@ -23,6 +24,7 @@ def _plan_encode(a: interface.Encode) -> list[Launch]:
 
 encode = Launcher(interface.Encode, _plan_encode)
 embed_backward = Launcher(interface.EmbedBackward, plan_sums)
+embed_sum = Launcher(interface.EmbedSum, plan_embed_sum)
 norm_rotate = Launcher(interface.Norm, plan_norm)
 convert_frequencies = Launcher(interface.Frequencies, plan_convert)
 sort_ids = Launcher(interface.SortIds, plan_sort)

@@ -8,17 +8,19 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support import angle_cases, backends, cases, norm_cases, oracle, split_cases
+from tests.support import angle_cases, backends, cases, norm_cases, oracle, split_cases, sum_cases
 
 # Each Triton case is a compilation, or seconds in the interpreter.
 COUNTS = {"reference": 200, "cpp": 400, "cuda": 250, "triton": 60}
 NORM_COUNTS = {"reference": 200, "cpp": 300, "cuda": 120, "triton": 12}
 SPLIT_COUNTS = {"reference": 120, "cpp": 250, "cuda": 80, "triton": 8}
 ANGLE_COUNTS = {"reference": 100, "cpp": 150, "cuda": 50, "triton": 8}
+SUM_COUNTS = {"reference": 120, "cpp": 250, "cuda": 100, "triton": 16}
 CHECKS = {
     "encode": (cases.check, COUNTS),
     "norm_rotate": (norm_cases.check, NORM_COUNTS),
     "split_qkv": (split_cases.check, SPLIT_COUNTS),
+    "embed_sum": (sum_cases.check, SUM_COUNTS),
     "table": (angle_cases.check_table, ANGLE_COUNTS),
     "learned": (angle_cases.check_learned, ANGLE_COUNTS),
 }

@@ -20,6 +20,7 @@ SUITE = [
     "tests/ops/test_overlap.py",
     "tests/test_norm.py",
     "tests/test_split.py",
+    "tests/test_embed_sum.py",
     "tests/encodings/test_rotary_table.py",
     "tests/encodings/test_learned_rotary.py",
 ]

@@ -129,12 +129,6 @@ def whisper():
     return Case(names, names["x"] + code("whisper").sinusoids(S, 16))
 
 
-@model("MusicGen")
-def musicgen():
-    names, table = tokens(15), code("musicgen").MusicgenSinusoidalPositionalEmbedding(20, 15)
-    return Case(names, names["x"] + table(torch.zeros(B, 4, S), PAST))
-
-
 @model("Diffusion timesteps")
 def timesteps():
     times = torch.tensor([0.0, 0.37, 12.5])
@@ -372,55 +366,95 @@ def flux():
 # Learned rows and scales
 
 
-def first_hidden_state(network, names):
+def layer_case(names, module, y, *children):
+    """With the gradients of the parameters of those children. The recipe gets a copy, as ``m``."""
+    weights = {
+        f"m.get_parameter({name!r})": weight
+        for name, weight in module.named_parameters()
+        if name.startswith(children or "")
+    }
+    return trained_case(names | {"m": copy.deepcopy(module)}, y, weights)
+
+
+def randomized(module):
+    """A checkpoint's padding row need not be zero, nor its norm's weight one."""
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    return module.eval()
+
+
+def layer_names():
+    at = torch.arange(PAST, PAST + S)[None]
+    return tokens(16) | {"types": torch.randint(2, (B, S)), "p": at}
+
+
+def decoder_case(network, names, *children):
     """What a decoder feeds its first layer for ``ids``, after ``PAST`` cached tokens."""
     pytest.importorskip(
         "transformers", minversion="5.27", reason="`cache=` needs transformers 5.27"
     )
-    network.eval()
     names["mask"] = torch.cat((torch.ones(B, PAST, dtype=torch.long), names["mask"]), 1)
-    cache = network(input_ids=torch.full((B, PAST), 2), use_cache=True).past_key_values
+    before = torch.full((len(names["ids"]), PAST), 2)
+    cache = randomized(network)(input_ids=before, use_cache=True).past_key_values
+    unhooked = copy.deepcopy(network)
     options = {"attention_mask": names["mask"], "output_hidden_states": True}
-    return network(input_ids=names["ids"], cache=cache, **options).hidden_states[0]
+    y = network(input_ids=names["ids"], cache=cache, **options).hidden_states[0]
+    case = layer_case(names, network, y, *children)
+    case.names["m"] = unhooked
+    return case
 
 
 @model("GPT-2")
+@torch.enable_grad()
 def gpt2():
     config = configure("GPT2", vocab_size=V, n_embd=16, n_head=2, n_layer=1, n_positions=20)
-    network, names = code("gpt2").GPT2Model(config), tokens(16)
-    names |= {"weight": network.wte.weight, "rows": network.wpe.weight}
-    return Case(names, first_hidden_state(network, names), tolerance=0)
+    return decoder_case(code("gpt2").GPT2Model(config), layer_names(), "wte", "wpe")
 
 
 @model("OPT")
+@torch.enable_grad()
 def opt():
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "ffn_dim": 4}
     network = code("opt").OPTDecoder(configure("OPT", vocab_size=V, **sizes))
-    names = tokens(16) | {"weight": network.embed_tokens.weight}
-    names["rows"] = network.embed_positions.weight
-    return Case(names, first_hidden_state(network, names), tolerance=0)
+    return decoder_case(network, layer_names(), "embed_")
 
 
 @model("BART")
+@torch.enable_grad()
 def bart():
     sizes = {"d_model": 16, "decoder_attention_heads": 2, "decoder_layers": 1, "encoder_layers": 1}
     config = configure("Bart", vocab_size=V, scale_embedding=True, **sizes)
-    network = code("bart").BartDecoder(config)
-    names = tokens(16) | {"weight": network.embed_tokens.weight}
-    names |= {"rows": network.embed_positions.weight, "norm": network.layernorm_embedding}
-    return Case(names, first_hidden_state(network, names))
+    return decoder_case(code("bart").BartDecoder(config), layer_names(), "embed_", "layernorm_emb")
+
+
+@model("MusicGen")
+@torch.enable_grad()
+def musicgen():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "ffn_dim": 4}
+    config = configure("MusicgenDecoder", vocab_size=V, pad_token_id=V, bos_token_id=V, **sizes)
+    names = layer_names() | {"codes": torch.randint(V, (B, 4, S))}
+    names["ids"] = names["codes"].flatten(0, 1)
+    return decoder_case(code("musicgen").MusicgenDecoder(config), names, "embed_tokens")
 
 
 @model("BERT", "bert", "Bert")
 @model("RoBERTa", "roberta", "Roberta")
+@model("LayoutLM", "layoutlm", "LayoutLM")
+@model("ModernBERT", "modernbert", "ModernBert")
+@torch.enable_grad()
 def bert(family, prefix):
-    config = configure(prefix, vocab_size=V, hidden_size=16, num_attention_heads=2)
-    module = getattr(code(family), f"{prefix}Embeddings")(config).eval()
-    module.position_embeddings.weight.normal_()  # a checkpoint's padding row need not be zero
-    names = tokens(16) | {"types": torch.randint(2, (B, S)), "norm": module.LayerNorm}
-    names |= {"weight": module.word_embeddings.weight, "rows": module.position_embeddings.weight}
-    names["type_weight"] = module.token_type_embeddings.weight
-    return Case(names, module(names["ids"], names["types"], None, None, PAST))
+    config = configure(
+        prefix, vocab_size=V, hidden_size=16, num_attention_heads=2, pad_token_id=PAD
+    )
+    module, names = randomized(getattr(code(family), f"{prefix}Embeddings")(config)), layer_names()
+    box = torch.randint(6, (B, S, 4)).sort().values
+    given = {"token_type_ids": names["types"]}
+    given |= {"position_ids": names["p"]} if family != "roberta" else {}
+    given |= {"bbox": box} if family == "layoutlm" else {}
+    y = module(names["ids"], **{} if family == "modernbert" else given)
+    return layer_case(
+        names | dict(zip(("x0", "y0", "x1", "y1"), box.unbind(-1), strict=True)), module, y
+    )
 
 
 @model("Gemma")

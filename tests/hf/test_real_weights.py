@@ -1,8 +1,11 @@
 """Published checkpoints, by name from the hub."""
 
+import types
+
 import pytest
 import torch
 
+import pe_kernels as pe
 from pe_kernels import hf
 from tests.hf import tiny
 
@@ -71,3 +74,37 @@ def test_flan_t5_writes_the_same_text_from_a_long_prompt():
     assert tiny.ops(model.encoder, **batch).count("attention") == model.config.num_layers
     assert torch.equal(model.generate(**batch, max_new_tokens=16), expected)
     assert "lighthouse" in tokenizer.decode(expected[1])
+
+
+def fused_input_layer(self, input_ids, token_type_ids, **others):
+    terms = [(self.word_embeddings, input_ids), (self.token_type_embeddings, token_type_ids)]
+    terms.append((self.position_embeddings, torch.arange(input_ids.shape[1])))
+    return pe.embed_sum(*terms, norm=self.LayerNorm, dropout=self.dropout)
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_minilm_fine_tunes_alike_with_embed_sum(with_lora):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    words = TEXT.split()
+    texts = [" ".join(words[n : n + 4 + n % 3]) for n in range(8)]
+    batch = load(transformers.AutoTokenizer, name)(texts, return_tensors="pt", padding=True)
+    curves = []
+    for is_fused in (True, False):
+        torch.manual_seed(0)
+        model = load(transformers.AutoModel, name)  # in eval mode, since the masks would differ
+        if is_fused:
+            model.embeddings.forward = types.MethodType(fused_input_layer, model.embeddings)
+        if with_lora:
+            peft = pytest.importorskip("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["word_embeddings"]))
+        assert ("embed_sum" in tiny.ops(model, **batch)) == is_fused
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2 if with_lora else 1e-4, fused=True)
+        curves.append([])
+        for _ in range(5):
+            scores = model(**batch).last_hidden_state[:, 0, :8]
+            loss = torch.nn.functional.cross_entropy(scores, torch.arange(8))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            curves[-1].append(loss.item())
+    assert curves[0] == pytest.approx(curves[1], abs=1e-4) and curves[0][-1] < curves[0][0] - 0.05

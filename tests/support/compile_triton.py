@@ -89,6 +89,24 @@ def split_options(dtype):
     )
 
 
+def sum_options(dtype):
+    """Likewise for embed_sum."""
+
+    def values(*shape):
+        return torch.randn(shape).to(dtype).requires_grad_()
+
+    ids, layer_norm = torch.randint(3, (4, 40)), torch.nn.LayerNorm(768)
+    terms = [(values(3, 768), ids), values(40, 768), (values(3, 768).float(), ids[0].int())]
+    yield pe.embed_sum(*terms, norm=layer_norm, dropout=0.1, dtype=dtype)
+    if dtype == torch.bfloat16:  # the rest differ in no way by dtype
+        rms_norm = torch.nn.RMSNorm(7, elementwise_affine=False)
+        yield pe.embed_sum(
+            values(4, 40, 7), encoding=pe.Sinusoidal(7), norm=rms_norm, positions=ids
+        )
+        yield pe.embed_sum(*[(values(3, 2056), ids)] * 32, encoding=pe.Learned(40, 2056))
+        yield pe.embed_sum(values(2, 8192), norm=torch.nn.LayerNorm(8192))
+
+
 @torch.no_grad()
 def in_place(dtype):
     q, k = torch.randn(2, 2, 40, 3, 38).to(dtype)
@@ -119,14 +137,14 @@ def extremes():
 def main(target, dtypes):
     with no_gpu_driver.compiling_for(target) as launches:
         for dtype in dtypes:
-            for each in (options, norm_options, angle_options, split_options):
+            for each in (options, norm_options, angle_options, split_options, sum_options):
                 for y in each(dtype):
                     y.sum().backward()
         in_place(torch.bfloat16)
         for y in extremes():
             y.sum().backward()
     kernels = {"add_rows", "rotate", "sum_chunks", "finish_rows", "norm_rotate", "sum_partials"}
-    kernels |= {"sort_tiles", "merge_tiles", "narrow_ids", "find_starts"}
+    kernels |= {"sort_tiles", "merge_tiles", "narrow_ids", "find_starts", "embed_sum"}
     assert {launch.name for launch in launches} == kernels | {"convert_frequencies", "copy_heads"}
     for launch in launches:
         x, y, z = launch.grid

@@ -113,12 +113,15 @@ _ADJUSTMENTS = [
 _ONE_AT_A_TIME = threading.Lock()
 
 
+def _typed(planned, value):
+    if type(planned) is tuple:
+        return tuple(_typed(*pair) for pair in zip(planned, value, strict=True))
+    return Slot(value, planned.dtype) if isinstance(planned, Slot) and planned.dtype else value
+
+
 def run(launch, values):
     """`values` are what Triton's launcher would get: the arguments filled in, and the constants."""
-    typed = [
-        Slot(value, each.dtype) if isinstance(each, Slot) and each.dtype else value
-        for each, value in zip((*launch.arguments, *launch.constants), values, strict=True)
-    ]
+    typed = _typed((*launch.arguments, *launch.constants), values)
     with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
         for each in _ADJUSTMENTS:
             stack.enter_context(each)

@@ -97,6 +97,19 @@ FAULTS = [
     ("triton", "pe_kernels/ops/embed_backward/triton/sort_ids.py", "(probe < n)", "(probe <= n)"),
     ("triton", "pe_kernels/ops/common/triton/launch.py", "= variables[index]", "= variables[0]"),
     # On the way to a GPU: the device guard, the stream, and the check for a capture.
+    ("cpp", "csrc/cpu/embed_sum.h", "- mean - correction)", "- mean)"),
+    ("cpp", "csrc/cpu/embed_sum.h", "first_lanes(normed(x, i), n)", "normed(x, i) * 1.001f"),
+    ("cpp", "csrc/terms.h", "(tokens + a.chunks - 1) / a.chunks", "tokens / a.chunks"),
+    ("cpp", "csrc/torch/embed_sum.cpp", "own.batch + 3 - call.rank", "own.batch"),
+    ("cpp", "pe_kernels/ops/embed_sum/gradients.py", "n == 0 and is_scaled)", "False)"),
+    ("cuda", "csrc/cuda/embed_sum.cu", "    sync_block();\n    float scale", "    float scale"),
+    ("cuda", "csrc/cuda/embed_sum.cu", "aligned = aligned && is_aligned(term.data);", ""),
+    (
+        "triton",
+        "pe_kernels/ops/embed_sum/triton.py",
+        "bias_sums += own_grad",
+        "bias_sums = own_grad",
+    ),
     (MOCK, "csrc/torch/device.cpp", "create_device_guard(index,", "create_device_guard(0,"),
     (MOCK, "csrc/torch/device.cpp", "get_stream(index, &stream)", "0"),
     (MOCK, "csrc/torch/device.cpp", "enter_stream(stream, index", "enter_stream(nullptr, index"),
@@ -116,6 +129,7 @@ SUITE = ["backends/test_differential", "test_norm", "test_split", "ops/test_out"
 SUITE += ["ops/test_embed_backward", "ops/test_contract_values", "encodings/test_conventions"]
 SUITE += ["ops/test_autograd", "ops/test_errors", "backends/test_sizes", "ops/test_cpp_ops"]
 SUITE += ["encodings/test_rotary_table", "encodings/test_learned_rotary", "ops/test_dropout"]
+SUITE += ["test_embed_sum"]
 
 
 def build(folder):

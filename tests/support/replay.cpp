@@ -19,7 +19,7 @@
 
 using namespace pe;
 
-enum Kernel : int64_t { kEncode, kEmbedBackward, kNormRotate, kNormRotateBackward, kConvert };
+enum Kernel : int64_t { kEncode, kEmbedBackward, kNormRotate, kNormRotateBackward, kConvert, kSum };
 
 // The start of the file. In the file, a pointer is an offset from there.
 struct Call {
@@ -30,6 +30,7 @@ struct Call {
   EmbedBackward backward;
   Norm norm;
   Frequencies frequencies;
+  EmbedSum sum;
 };
 
 struct Axis {
@@ -149,6 +150,28 @@ void add_frequencies(std::vector<Buffer>* all, Frequencies& a) {
   all->push_back({&a.out, 4 * a.heads * a.axes * kNumFields * a.num_freqs, true});
 }
 
+void add_embed_sum(std::vector<Buffer>* all, EmbedSum& a) {
+  const int64_t tokens = a.sizes[0] * a.sizes[1] * a.sizes[2];
+  const Axis channels{a.g.width, 1};
+  const auto over_tokens = [&](int64_t type, const int64_t* strides, Axis last) {
+    return extent(
+        type, {{a.sizes[0], strides[0]}, {a.sizes[1], strides[1]}, {a.sizes[2], strides[2]}, last});
+  };
+  add_positions(all, a.g, a.io, a.g.tensors[0].batch, tokens);
+  for (Term& x : a.terms) {
+    all->push_back({&x.ids, over_tokens(x.id_type, x.strides, {1, 1})});
+    all->push_back({&x.data, x.ids ? extent(x.type, {{x.rows, x.row_stride}, channels})
+                                   : over_tokens(x.type, x.strides, channels)});
+  }
+  all->insert(all->end(), {{&a.io.table,
+                            extent(a.g.table_type, {{a.g.table_rows, a.g.table_stride}, channels})},
+                           {&a.weight, extent(a.weight_type, {channels})},
+                           {&a.bias, extent(a.bias_type, {channels})},
+                           {&a.grad, over_tokens(a.grad_type, a.grad_strides, channels)},
+                           {&a.io.out[0], extent(a.g.type, {{tokens * a.g.width, 1}}), true},
+                           {&a.partials, 8 * a.chunks * a.g.width, true}});
+}
+
 // Those that are not null, by address.
 std::vector<Buffer> buffers_of(Call& call) {
   std::vector<Buffer> all;
@@ -156,6 +179,8 @@ std::vector<Buffer> buffers_of(Call& call) {
     add_encode(&all, call.g, call.io);
   } else if (call.kernel == kEmbedBackward) {
     add_embed_backward(&all, call.backward);
+  } else if (call.kernel == kSum) {
+    add_embed_sum(&all, call.sum);
   } else if (call.kernel == kConvert) {
     add_frequencies(&all, call.frequencies);
   } else {
@@ -222,7 +247,8 @@ PE_EXPORT const Backend* pe_arm_backend() {
       [](const EmbedBackward& a, void*) { return replay({kEmbedBackward, 0, 0, {}, {}, a}); },
       [](const Norm& a, void*) { return replay({kNormRotate, 0, 0, {}, {}, {}, a}); },
       [](const Norm& a, void*) { return replay({kNormRotateBackward, 0, 0, {}, {}, {}, a}); },
-      [](const Frequencies& a, void*) { return replay({kConvert, 0, 0, {}, {}, {}, {}, a}); }};
+      [](const Frequencies& a, void*) { return replay({kConvert, 0, 0, {}, {}, {}, {}, a}); },
+      [](const EmbedSum& a, void*) { return replay({kSum, 0, 0, {}, {}, {}, {}, {}, a}); }};
   return &backend;
 }
 
@@ -239,6 +265,7 @@ int main(int, char** arguments) {
   if (call.kernel == kEmbedBackward) call.status = backend.embed_backward(call.backward, nullptr);
   if (call.kernel == kNormRotate) call.status = backend.norm_rotate(call.norm, nullptr);
   if (call.kernel == kConvert) call.status = backend.convert_frequencies(call.frequencies, nullptr);
+  if (call.kernel == kSum) call.status = backend.embed_sum(call.sum, nullptr);
   if (call.kernel == kNormRotateBackward)
     call.status = backend.norm_rotate_backward(call.norm, nullptr);
 }

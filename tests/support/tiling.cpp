@@ -36,7 +36,7 @@ static int norm(const Norm& a, void*) {
 static int convert(const Frequencies&, void*) { return kOk; }
 
 PE_EXPORT const Backend* pe_cuda_backend() {
-  static const Backend backend{"tiling", encode, nullptr, norm, norm, convert, nullptr};
+  static const Backend backend{"tiling", encode, nullptr, norm, norm, convert};
   return &backend;
 }
 

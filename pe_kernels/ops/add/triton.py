@@ -29,7 +29,14 @@ def plan_add(g: Geometry, io: Buffers) -> Launch:
 
 
 @kernels.jit
-def _position_row(
+def load_sinusoid(column: tl.tensor, mask: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    increments, gain = kernels.load_freqs(column, mask, CONFIG)
+    phase_bits = tl.load(column + PHASE * CONFIG.num_freqs, mask, 0)
+    return increments, gain, phase_bits.to(tl.uint32, bitcast=True)
+
+
+@kernels.jit
+def position_row_of(
     position_args: tl.tuple, s: tl.tensor, row_mask: tl.tensor,
     c: tl.tensor, channel_mask: tl.tensor,
     sinusoid: tl.tuple, table: tl.tuple, ramp_length: tl.tensor, CONFIG: tl.constexpr,
@@ -93,10 +100,8 @@ def add_rows(
     position_args = (b, positions, offsets, offset, sizes)
     learned = (table, lookup.table_rows, lookup.table_stride * CONFIG.align)
     if CONFIG.kind == kernels.SINUSOIDAL:
-        increments, gain = kernels.load_freqs(freqs + c, channel_mask, CONFIG)
-        phase_bits = tl.load(freqs + c + PHASE * CONFIG.num_freqs, channel_mask, 0)
-        initial_phase = phase_bits.to(tl.uint32, bitcast=True)
-        sinusoid = (increments, gain, initial_phase)
+        sinusoid = load_sinusoid(freqs + c, channel_mask, CONFIG)
+        increments, gain, initial_phase = sinusoid
     else:
         sinusoid = None
     ACCUMULATE_PHASE: tl.constexpr = (
@@ -107,7 +112,7 @@ def add_rows(
         whole, _, _ = read_position(position_args, s, row_mask, 0, CONFIG)
         phase = whole.to(tl.uint64) * increment + (initial_phase.to(tl.uint64) << 32)
     if not ALONG_SEQ:
-        shared_position_row = _position_row(
+        shared_position_row = position_row_of(
             position_args, s, row_mask, c, channel_mask, sinusoid, learned, ramp_length, CONFIG
         )
 
@@ -123,7 +128,7 @@ def add_rows(
             position_row = gain * kernels.sine((phase >> 32).to(tl.uint32), False, CONFIG.ptx)
             phase += increment * TOKENS
         elif ALONG_SEQ:
-            position_row = _position_row(
+            position_row = position_row_of(
                 position_args, s, row_mask, c, channel_mask, sinusoid, learned, ramp_length, CONFIG
             )
         else:

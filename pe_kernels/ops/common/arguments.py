@@ -32,6 +32,8 @@ _SCHEMA_TYPES: dict[object, str] = {
     SymInt | None: "SymInt?",
     float: "float",
     bool: "bool",
+    Sequence[Tensor]: "Tensor[]",
+    Sequence[int]: "int[]",
     Sequence[bool]: "bool[]",
     str: "str",
     str | None: "str?",

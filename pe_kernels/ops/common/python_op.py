@@ -87,7 +87,9 @@ class PythonOp(Generic[Args, Result]):
         self._attach_gradient: Any = function and super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self._differentiable = frozenset(differentiable)
         self.signature = Signature(arguments, in_cpp=False)
-        self._tensors = operator.attrgetter(*self.signature.tensor_names)
+        self._tensors: Callable[[Args], Sequence[Any]] = operator.attrgetter(
+            *self.signature.tensor_names
+        )
         self._register_python_op(returns)
 
     def _register_python_op(self, returns: str) -> None:

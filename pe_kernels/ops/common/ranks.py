@@ -43,7 +43,11 @@ class MergedHeads:
 
 def ids_fit(ids: Tensor, args: RowArgs) -> bool:
     """Whether the C++ ops take these ids, with their positions and token numbers, as they are."""
-    if args.token_numbers is not None or not 0 < ids.dim() < MAX_DIMS:
+    return tokens_fit(ids.dim(), args)
+
+
+def tokens_fit(rank: int, args: RowArgs) -> bool:
+    if args.token_numbers is not None or not 0 < rank < MAX_DIMS:
         return False
     if args.positions is None or args.positions.dim() <= 2:
         return True

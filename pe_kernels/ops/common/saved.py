@@ -20,3 +20,17 @@ def load(ctx: Any) -> list[Kept]:
             record | dict(zip(ctx.names, tensors[n * count : (n + 1) * count], strict=True))
         )
     return records
+
+
+def save_with_lists(ctx: Any, names: Sequence[str], lists: Sequence[str], record: Kept) -> None:
+    """For one record, in which the fields ``lists`` are lists of tensors."""
+    ctx.lengths = {name: len(record[name]) for name in lists}
+    entries = {f"{name}[{n}]": x for name in lists for n, x in enumerate(record.pop(name))}
+    save(ctx, [*names, *entries], record | entries)
+
+
+def load_with_lists(ctx: Any) -> Kept:
+    (record,) = load(ctx)
+    for name, length in ctx.lengths.items():
+        record[name] = [record.pop(f"{name}[{n}]") for n in range(length)]
+    return record

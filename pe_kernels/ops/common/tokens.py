@@ -50,6 +50,10 @@ class Tokens(NamedTuple):
         return Tokens._of(tuple(ids.shape), ids.dim(), args)
 
     @staticmethod
+    def of_shape(shape: tuple[int, ...], args: PositionArgs) -> "Tokens":
+        return Tokens._of(shape, len(shape), args)
+
+    @staticmethod
     def of_rows(x: Tensor, args: PositionArgs) -> "Tokens":
         return Tokens._of(tuple(x.shape[:-1]), x.dim(), args)
 

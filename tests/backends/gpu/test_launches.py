@@ -8,6 +8,8 @@ import torch
 import pe_kernels as pe
 from tests.backends.gpu.common import LONG, ROTARY, Model, inputs, launches
 from tests.support import backends, mock_cuda
+from tests.test_embed_sum import Layer
+from tests.test_embed_sum import inputs as layer_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +57,12 @@ def test_norm_rotate(device, angles, across_heads, has_weights, expected):
     options = {"across_heads": across_heads, "seq_dim": 1}
     call = functools.partial(pe.norm_rotate, q, k, encoding, *weights, **options)
     assert forward_and_backward(call, [q, k, *weights]) == expected
+
+
+def test_a_whole_input_layer_is_one_launch(device):
+    layer, given = Layer().to(device), layer_inputs(device=device)
+    layer(*given)
+    assert launches(lambda: layer(*given))[0] == 1
 
 
 def test_learned_frequencies_without_a_norm(device):

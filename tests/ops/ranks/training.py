@@ -10,13 +10,14 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import distribute_module, parallel
 from torch.nn import functional
 from torch.testing import assert_close
 
 import pe_kernels as pe
 from tests.ops.ranks import case
 from tests.ops.ranks.dtensors import FAR, FIXED, ROPE, S0, S1, R, gathered, spread
+from tests.test_embed_sum import Layer
 
 VOCABULARY, WIDTH = 11, 8
 
@@ -85,6 +86,38 @@ def load_whole(model, single, mesh):
 def ddp(mesh, name):
     single = Model("rotary", tied=False, sparse=True) if name == "sparse" else Model(name)
     train_beside(nn.parallel.DistributedDataParallel(copy.deepcopy(single)), single, mesh)
+
+
+class WithAnInputLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = Layer(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, ids):
+        return functional.cross_entropy(self.head(self.layer(ids, ids % 2)).mT, ids.roll(1, 1))
+
+
+@case("ddp", "fsdp", "fsdp_of_each_module")
+def input_layer(mesh, how):
+    model = copy.deepcopy(single := WithAnInputLayer())
+    parts = [model.layer] if how == "fsdp" else [model.layer.words, model.layer.norm]
+    for each in () if how == "ddp" else (*parts, model):
+        fully_shard(each, mesh=mesh)
+    train_beside(
+        nn.parallel.DistributedDataParallel(model) if how == "ddp" else model, single, mesh
+    )
+
+
+@case("batch", "sequence")
+def input_layer_on_dtensors(mesh, cut):
+    single, ids = Layer(WIDTH), torch.randint(VOCABULARY, (4, 5))
+    model = distribute_module(copy.deepcopy(single), mesh)
+    given = [spread(x, mesh, S0 if cut == "batch" else S1) for x in (ids, ids % 2)]
+    y, expected = model(*given).full_tensor(), single.plain(ids, ids % 2)
+    for each in (y, expected):
+        each.sin().sum().backward()
+    assert_close(y, expected)
+    assert_same_gradients(model, single)
 
 
 @case()

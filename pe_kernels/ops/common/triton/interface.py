@@ -134,6 +134,33 @@ class EmbedBackward(Structure):
     )
 
 
+class Term(Structure):
+    _fields_ = (
+        *_fields(c_int64, "type id_type"),
+        ("strides", c_int64 * 3),
+        *_fields(c_int64, "rows row_stride"),
+        *_fields(Variable, "data ids"),
+    )
+
+
+class EmbedSum(Structure):
+    _fields_ = (
+        ("g", Geometry),
+        ("io", Buffers),
+        ("sizes", c_int64 * 3),
+        *_fields(c_int64, "seq_dim batch_dim count"),
+        ("terms", Term * 32),
+        *_fields(c_bool, "has_norm center"),
+        ("eps", c_float),
+        *_fields(c_int64, "weight_type bias_type"),
+        *_fields(Variable, "weight bias"),
+        ("grad_type", c_int64),
+        ("grad_strides", c_int64 * 3),
+        ("chunks", c_int64),
+        *_fields(Variable, "grad partials"),
+    )
+
+
 class SortIds(Structure):
     _fields_ = (
         *_fields(c_int64, "id_type num_rows tokens tile tiles"),

@@ -61,7 +61,7 @@ def integer(tag: int | None) -> Slot | int:
 
 
 class Launch(NamedTuple):
-    """``kernel(*arguments, *constants)``."""
+    """``kernel(*arguments, *constants)``. A plain tuple may hold slots, and a named one not."""
 
     kernel: Any
     programs: int
@@ -73,9 +73,7 @@ class Launch(NamedTuple):
 def load(launch: Launch) -> Callable[..., None]:
     """Compiles for the current device. The result takes the arguments, constants and ``stream``."""
     # Triton's own lookup takes as long as a whole plan, and each new length needs one.
-    types = [
-        (x.dtype, x.tag % _ALIGNMENT) if type(x) is Slot else type(x) for x in launch.arguments
-    ]
+    types = map(_compiled_for, launch.arguments)
     key = (
         driver.active.get_current_device(),
         launch.kernel,
@@ -95,7 +93,15 @@ def load(launch: Launch) -> Callable[..., None]:
     return run
 
 
+def _compiled_for(value: Any) -> object:
+    if type(value) is tuple:
+        return tuple(map(_compiled_for, value))
+    return (value.dtype, value.tag % _ALIGNMENT) if type(value) is Slot else type(value)
+
+
 def _placeholder(value: Any) -> object:
+    if type(value) is tuple:
+        return tuple(map(_placeholder, value))
     if isinstance(value, tuple):
         named_tuple: Any = type(value)
         return named_tuple._make([_ANY_INTEGER if type(each) is int else each for each in value])
@@ -103,20 +109,32 @@ def _placeholder(value: Any) -> object:
     return _ANY_INTEGER if is_integer else value
 
 
+def _index(slot: Slot) -> int:
+    """Among the variables of its struct."""
+    return slot.tag // _ALIGNMENT - 1
+
+
 class _Loaded:
     def __init__(self, launch: Launch) -> None:
         self.run = load(launch)
         self.arguments = [*launch.arguments, *launch.constants]
         self.slots = [
-            (place, each.tag // _ALIGNMENT - 1)
+            (place, _index(each))
             for place, each in enumerate(launch.arguments)
             if type(each) is Slot
+        ]
+        self.tuples = [
+            (place, list(map(_index, each)))
+            for place, each in enumerate(launch.arguments)
+            if type(each) is tuple and each and type(each[0]) is Slot
         ]
 
     def __call__(self, variables: Sequence[int], stream: int) -> None:
         arguments = self.arguments.copy()
         for place, index in self.slots:
             arguments[place] = variables[index]
+        for place, indices in self.tuples:
+            arguments[place] = tuple([variables[index] for index in indices])
         self.run(*arguments, stream=stream)
 
 
