@@ -194,6 +194,16 @@ def test_the_bias_is_not_rounded_to_the_inputs_dtype():
     assert y[0, 0, 0, 1].item() == pytest.approx(1 / (1 + math.exp(-1)), abs=0.004)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "mask", [torch.arange(600) < 100, torch.finfo().min * torch.ones(600)], ids=["far", "lowest"]
+)
+def test_keys_that_all_have_a_large_bias(place, dtype, mask):
+    q, k, v = (torch.randn(1, 8, n, 16).to(place, dtype) for n in (1, 600, 600))
+    y = pe.relative_attention(q, k, v, pe.ALiBi(8).to(place), offset=599, attn_mask=mask.to(place))
+    assert_close(y, exact(*wide(q, k, v), pe.ALiBi(8)(1, 600, offset=599), mask), dtype)
+
+
 def test_a_half_precision_bias_gets_a_float32_sum():
     bias, (q, k, v) = trained().bfloat16(), (x.bfloat16() for x in qkv(600, 600))
     gradients = []
@@ -330,6 +340,15 @@ def test_an_export_on_the_reference_has_only_torchs_ops():
         program = torch.export.export(layer, given)
     assert "pe_kernels" not in program.graph_module.code
     assert_same_step(program.module(), layer, given)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_jit_trace(backend):
+    layer = Layer()
+    with pe.use_backend(backend):
+        traced = torch.jit.trace(layer, example())
+    assert_same_step(traced, layer, example(4, 12))
 
 
 def test_symbolic_trace():

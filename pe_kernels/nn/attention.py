@@ -132,7 +132,7 @@ def _bias_and_mask(
                 f"{tuple(bias.shape)}"
             )
         return bias[None], mask
-    if not isinstance(bias, nn.Module):
+    if not isinstance(bias, nn.Module) or type(bias) is nn.Embedding:
         raise checks.wrong_type("bias", bias, "an ALiBi, a RelativeBias or a tensor")
     if isinstance(bias, biases.Bias) and symbols.holds(bias.num_heads != heads):
         raise ValueError(f"bias must have q's {heads} heads, got {bias.num_heads}")

@@ -236,14 +236,14 @@ def _all_slopes(device: torch.device, num_heads: int) -> tuple[Tensor]:
 
 
 def _relative_row(weight: Tensor, buckets: Buckets, distances: Tensor) -> Tensor:
-    if weight.requires_grad and torch.is_grad_enabled():
+    if weight.requires_grad and (torch.is_grad_enabled() or symbols.in_jit_trace()):
         # A bucket sums thousands of gradients, and a bfloat16 sum of ones stops at 256.
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
     if torch.compiler.is_compiling():  # which fuses the comparisons
-        return functional.embedding(_bucket(distances, buckets), weight).mT
+        return functional.embedding(_bucket(distances, buckets), weight).transpose(-1, -2)
     edges, between = constants.on_device(_edges, weight.device, buckets)
     rows = functional.embedding(between, weight)
-    return functional.embedding(torch.bucketize(distances, edges), rows).mT
+    return functional.embedding(torch.bucketize(distances, edges), rows).transpose(-1, -2)
 
 
 def _edges(device: torch.device, buckets: Buckets) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,14 @@ def test_masks(implementation, padding):
     assert calls(patched, **given) == ALL
 
 
+def test_a_batch_that_broadcasts_and_a_mask_of_integers():
+    patched, stock = both()
+    given = inputs() | {"input_ids": tiny.ids(1, 40), "attention_mask": None}
+    tiny.assert_same_training(patched, stock, **given)
+    given = {"input_ids": tiny.ids(), "attention_mask": torch.randint(5, (2, 1, 9, 9))}
+    tiny.assert_same_training(patched.encoder, stock.encoder, **given)
+
+
 def test_nothing_of_the_size_of_the_bias_is_made():
     patched, stock = (each.encoder for each in both())
     largest = []

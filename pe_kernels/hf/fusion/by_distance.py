@@ -42,7 +42,7 @@ def attend(
     if bias.dim() != 3 or not _is_known(interface, (q, k, v, bias), mask, kwargs):
         whole = bias if bias.dim() != 3 else reference.spread(bias, q_len, k.shape[2])
         return interface(module, q, k, v, mask, position_bias=whole, **kwargs)
-    if runtime.needs_guards():
+    if runtime.needs_guards():  # on one token, so that a change to it compiles again
         interface(
             module, *(x[:, :, :1] for x in (q, k, v)), None, position_bias=bias[..., :1, None]
         )
@@ -50,9 +50,6 @@ def attend(
     is_causal = is_causal and mask is None and interface.__name__ == _SDPA
     lowest = max(torch.finfo(k.dtype).min, torch.finfo(bias.dtype).min)  # as transformers masks
     q, k, v = attention.autocast(q, k, v)
-    schema.check_inputs(q, k, v)
-    if mask is not None:
-        schema.check_mask("attention_mask", mask, q, k)
     dropout, scale = kwargs["dropout"], kwargs["scaling"]
     out = attention.attend(q, k, v, bias, mask, 0 if is_causal else None, dropout, scale, lowest)
     return out.transpose(1, 2), None
@@ -65,7 +62,16 @@ def _is_known(interface: Any, tensors: tuple[Any, ...], mask: Any, kwargs: dict[
         return False
     if not all(map(forms.is_plain, tensors if mask is None else (*tensors, mask))):
         return False
-    return interface.__name__ == _SDPA or mask is None or mask.is_floating_point()
+    q, k, v = attention.autocast(*tensors[:3])
+    if not (q.dtype == k.dtype == v.dtype and schema.shapes_agree(q.shape, k.shape, v.shape)):
+        return False  # the model's own code broadcasts a batch
+    if mask is None:
+        return True
+    is_understood = mask.is_floating_point() or (mask.dtype, interface.__name__) == (
+        torch.bool,
+        _SDPA,
+    )
+    return is_understood and schema.broadcasts(mask.shape, schema.scores_shape(q, k))
 
 
 def _copy(snapshot: origin.Snapshot, function: Any) -> types.FunctionType:

@@ -13,6 +13,7 @@ from pe_kernels.ops.common import layouts
 
 # The most scores of a block whose bias is written out: to stay in cache, and to fill a GPU.
 _CPU_SCORES, _GPU_SCORES = 2**22, 2**26
+_ABSORBING = 2.0**28  # beside such a bias, as finfo.min is, float32 keeps nothing of a score
 _AT_ONCE = 2**19  # up to this many, writing the whole bias costs less than cutting it
 
 
@@ -58,7 +59,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tens
         return _attend(own, k, v, bias, scale).reshape(*q.shape[:3], -1)
     if q.is_cpu:
         return scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
-    # A GPU's kernels want it aligned and in q's dtype. Not all give zeros if no key is seen.
-    bias = bias.to(q.dtype, copy=bias.storage_offset() > 0).contiguous()
-    out = scaled_dot_product_attention(q, k, v, bias, scale=scale)
-    return out.masked_fill(bias.amax(-1, keepdim=True) == -math.inf, 0)
+    # A GPU's kernels want it aligned and in q's dtype, where values near a query's largest must
+    # stay apart. Not all of them give zeros to a query that sees no key.
+    largest = bias.amax(-1, keepdim=True)
+    near = torch.empty_like(bias, dtype=q.dtype, memory_format=torch.contiguous_format)
+    torch.sub(bias, largest.nan_to_num(neginf=0), out=near)
+    out = scaled_dot_product_attention(q * (largest.abs() < _ABSORBING), k, v, near, scale=scale)
+    return out.masked_fill(largest == -math.inf, 0)

@@ -67,7 +67,7 @@ def whole_bias(args: AttentionArgs) -> Tensor:
 def attention(args: AttentionArgs) -> Tensor:
     dtype, groups = args.working_dtype, args.q.shape[1] // args.k.shape[1]
     k, v = (x.to(dtype).repeat_interleave(groups, 1) for x in (args.k, args.v))
-    scores = (args.q.to(dtype) * args.scale) @ k.mT + whole_bias(args)
+    scores = (args.q.to(dtype) * args.scale) @ k.transpose(2, 3) + whole_bias(args)
     sees_none = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(sees_none, 0).softmax(-1).masked_fill(sees_none, 0)
     if args.dropout:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pe_kernels.core import checks, private_compile
-from pe_kernels.core.symbols import differ, holds
+from pe_kernels.core.symbols import at_least_one, differ, holds
 from pe_kernels.ops.common import layouts
 from pe_kernels.ops.common.arguments import Arguments, SymInt, working_dtype
 
@@ -44,14 +44,14 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
     checks.operand("q", q, checks.FLOATS)
     checks.operand("k", k, (q.dtype,), q.device)
     checks.operand("v", v, (q.dtype,), q.device)
-    if not q.dim() == k.dim() == v.dim() == 4 or not _shapes_agree(q.shape, k.shape, v.shape):
+    if not q.dim() == k.dim() == v.dim() == 4 or not shapes_agree(q.shape, k.shape, v.shape):
         raise ValueError(
             "q, k and v must be (B, Hq, Sq, D), (B, Hk, Sk, D) and (B, Hk, Sk, Dv), where Hk "
             f"divides Hq and D > 0, got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
 
 
-def _shapes_agree(q: torch.Size, k: torch.Size, v: torch.Size) -> bool:
+def shapes_agree(q: torch.Size, k: torch.Size, v: torch.Size) -> bool:
     are_equal = q[0] == k[0] == v[0] and q[3] == k[3] and k[1] == v[1] and k[2] == v[2]
     return are_equal and k[1] > 0 and k[3] > 0 and q[1] % k[1] == 0
 
@@ -77,7 +77,7 @@ def check(args: AttentionArgs) -> None:
     q, k, bias = args.q, args.k, args.bias
     check_inputs(q, k, args.v)
     checks.operand("bias", bias, checks.FLOATS, q.device)
-    shape = (*q.shape[:2], torch.sym_max(q.shape[2] + k.shape[2] - 1, 0))
+    shape = (*q.shape[:2], at_least_one(q.shape[2] + k.shape[2]) - 1)
     if bias.dim() != 3 or holds(bias.shape[2] != shape[2]) or not broadcasts(bias.shape, shape):
         raise ValueError(
             f"bias must be (B or 1, Hq or 1, Sq + Sk - 1), for {shape}, got {tuple(bias.shape)}"
