@@ -15,6 +15,9 @@ BENCH := -m pytest -q benchmarks/test_speed.py --benchmark-columns=median,iqr,ro
 RESULTS ?= benchmarks/results
 MOCK := $(OLDEST)/bin/python -m tests.support.mock_cuda
 
+# Without a GPU, one architecture: that whose machine code is checked. `make wheel` builds them all.
+export TORCH_CUDA_ARCH_LIST ?= $(if $(shell nvidia-smi -L 2>/dev/null),,9.0)
+
 # pip writes no bytecode below, so Python must, or each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 

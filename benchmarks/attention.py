@@ -13,6 +13,7 @@ import pe_kernels as pe
 from benchmarks.contenders import Contender
 
 HEADS, WIDTH = 8, 64
+FLEX_FROM = 128  # queries, which are one of its blocks
 
 
 class Work(NamedTuple):
@@ -62,7 +63,7 @@ def contenders(work: Work, dtype: torch.dtype, device: torch.device) -> list[Con
         "cached mask": lambda: scaled_dot_product_attention(q, k, v, cached),
         "no bias": lambda: scaled_dot_product_attention(q, k, v, is_causal=has_future),
     }
-    if work.queries > 1 and (device.type == "cuda" or not work.backward):  # a CPU has no backward
+    if work.queries >= FLEX_FROM and (device.type == "cuda" or not work.backward):  # none on a CPU
         blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, *sizes, device)
         compiled, add = torch.compile(flex_attention, dynamic=False), bias.score_mod()
         ways["FlexAttention"] = lambda: compiled(q, k, v, add, blocks if is_causal else None)

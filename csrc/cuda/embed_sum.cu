@@ -55,7 +55,7 @@ struct Channels {
     sync_block();  // the previous token's have been read
     if (threadIdx.x < a.count) {
       const int64_t row = row_of(a.terms[threadIdx.x], token);
-      PE_REQUIRE(row >= 0, kBadId, "the ids of terms[this thread's x] must be rows of its table");
+      PE_REQUIRE(row >= 0, kBadId, "the ids of terms[this thread's x] must be rows of the table");
       rows.of[threadIdx.x] = row < 0 ? 0 : row;
     }
     PE_UNROLL for (int j = 0; j < N; ++j) x[j] = -0.0f;

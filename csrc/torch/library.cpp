@@ -20,10 +20,10 @@ namespace {
   "Tensor? scales, Tensor? seed, Tensor? token_numbers, " PE_POSITIONS \
   ", float scale, float dropout"
 #define PE_NORMED "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
-#define PE_TERMS                                                                              \
-  PE_ROWS                                                                                     \
-      ", Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, float eps, " \
-      "ScalarType dtype"
+#define PE_TERMS                                                                          \
+  PE_ROWS                                                                                 \
+  ", Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, float eps, " \
+  "ScalarType dtype"
 #define PE_Q_AND_K                                                                            \
   "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, " \
   "Tensor? frequencies, Tensor? cos, Tensor? sin"

@@ -14,6 +14,7 @@ from pe_kernels.core.spec import LEARNED, NONE, parse
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from pe_kernels.ops.embed_sum.schema import EmbedSumArgs, EmbedSumBackwardArgs
 from pe_kernels.ops.rope.op import ROPE as ROPE_OP
 from pe_kernels.ops.rope.schema import RopeOutArgs
 from tests.support import backends, builds, ops
@@ -54,7 +55,13 @@ def good_calls():
     fused = layer.replace(q=torch.randn(2, 3, 8, 4), k=None, key_heads=2, grouped=True)
     fused = fused.replace(q_weight=torch.randn(4, 4), k_bias=torch.randn(8))
     outs = [torch.randn(2, 3, heads, 4) for heads in (4, 2, 2)]
+    terms = {"terms": [weight, x, weight], "ids": [ids, ids[0]], "is_lookup": [True, False, True]}
+    summed = EmbedSumArgs(**terms, spec=SINUSOID, **rows, norm=True, center=True, eps=0.1)
+    summed = summed.replace(norm_weight=weight[0], norm_bias=weight[1])
     return [
+        summed,
+        EmbedSumArgs(terms=[x], ids=[], is_lookup=[False], table=weight, spec=LEARNED, seq_dim=-1),
+        EmbedSumBackwardArgs(**summed.by_name(), grad=x + 1, chunks=1),
         table,
         table.replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),
         table.replace(cos=x[0], sin=x[1], seq_dim=1).into([q, torch.empty_like(k)]),
@@ -113,6 +120,13 @@ def spoiled(rng, args):
     name, kind, value = argument.name, str(argument.type), getattr(args, argument.name)
     if name == "out":
         value = rng.choice([value[:1], value[::-1], [value[0], other_tensor(rng, value[-1])]])
+    elif kind == "List[Tensor]":
+        others = [other_tensor(rng, x) if rng.random() < 0.4 else x for x in value]
+        value = rng.choice([value[:-1], value[::-1], others, others, others])
+    elif name == "is_lookup":
+        value = rng.choice([value[:-1], rng.sample(value, len(value))])
+    elif name == "chunks":
+        value = rng.choice([-1, 0, 1, 10**6])  # the reference puts all sums into the first
     elif name == "output_mask":
         value = [x != (rng.random() < 0.2) for x in value][: rng.choice([6, 7, 7, 7])]
     elif kind.startswith("Optional") and rng.random() < 0.25:
@@ -135,6 +149,8 @@ def outcome(call, args):
 
 def needs_rearranging(args):
     """The calls that are right, and that the Python op changes before it hands them to C++."""
+    if isinstance(args, EmbedSumArgs):
+        return not args.fits_cpp_op()
     ids = getattr(args, "ids", None)
     if ids is None:
         return False

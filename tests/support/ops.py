@@ -5,12 +5,15 @@ import torch
 from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.embed.schema import EmbedArgs
 from pe_kernels.ops.embed_backward.schema import EmbedBackwardArgs
+from pe_kernels.ops.embed_sum.schema import EmbedSumArgs, EmbedSumBackwardArgs
 from pe_kernels.ops.rope.schema import RopeArgs, RopeBackwardArgs, RopeOutArgs
 
 NAMES = {
     AddArgs: "add",
     EmbedArgs: "embed",
     EmbedBackwardArgs: "embed_backward",
+    EmbedSumArgs: "embed_sum",
+    EmbedSumBackwardArgs: "embed_sum_backward",
     RopeArgs: "rope",
     RopeOutArgs: "rope_out",
     RopeBackwardArgs: "rope_backward",

@@ -15,6 +15,8 @@ from torch._inductor import config
 from benchmarks import (
     accumulation,
     angles,
+    attention,
+    input_layers,
     measure,
     peers,
     projections,
@@ -49,6 +51,11 @@ def main():
     for name, work in projections.WORK.items():
         sizes = {"batch": min(work.batch, 2), "lengths": (3,) * len(work.lengths)}
         projections.WORK[name] = dataclasses.replace(work, **sizes, q_heads=4, k_heads=2)
+    for name, work in attention.WORK.items():  # too short for FlexAttention, which needs Inductor
+        attention.WORK[name] = work._replace(queries=min(work.queries, 4), keys=4, batch=1)
+    for name, work in input_layers.WORK.items():
+        input_layers.WORK[name] = work._replace(batch=min(work.batch, 2), length=4, width=16)
+    input_layers.VOCABULARY = 50
     small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cuda"] = (2, size, torch.float32)

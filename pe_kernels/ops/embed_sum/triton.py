@@ -19,6 +19,7 @@ from pe_kernels.ops.common.triton.launch import WARPS, Launch, pointer
 from pe_kernels.ops.embed_sum.schema import IDS
 
 _TILE = 1024  # elements: 8 for each thread
+_BAD_ID = tl.constexpr(tuple(f"{name} must be rows of the table" for name in IDS))
 _SMALLEST_SQUARE = tl.constexpr(2.0**-126)
 
 
@@ -49,7 +50,6 @@ class _Layer:
     seq_dim: int
     batch_dim: int
     lookups: tuple[int, ...]  # of each term, its place among the lookups, or -1
-    errors: tuple[str, ...]  # of each term, for a bad id
 
 
 def plan_embed_sum(a: EmbedSum) -> list[Launch]:
@@ -70,7 +70,6 @@ def plan_embed_sum(a: EmbedSum) -> list[Launch]:
         seq_dim=a.seq_dim,
         batch_dim=a.batch_dim,
         lookups=tuple(lookups.index(n) if n in lookups else -1 for n in range(a.count)),
-        errors=tuple(f"{name} must be rows of its table" for name in IDS[: a.count]),
     )
     config = KernelConfig.of(g, align, tokens=min(max(_TILE // layer.block, 1), 64))
     in_chunk = ceil_div(tokens, a.chunks) if a.grad else config.tokens
@@ -98,13 +97,13 @@ def _offset(index: tl.tuple, strides: tl.tuple) -> tl.tensor:
 @kernels.jit
 def _row(
     data: tl.tensor, ids: tl.tensor, strides: tl.tuple, index: tl.tuple, c: tl.tensor,
-    row_mask: tl.tensor, ERROR: tl.constexpr, CONFIG: tl.constexpr,
+    row_mask: tl.tensor, N: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     at = _offset(index, strides)
     if ids is not None:
         row = tl.load(ids + at, row_mask, 0).to(tl.int64)
         valid = row.to(tl.uint64) < strides.rows.to(tl.uint64)
-        tl.device_assert(valid, ERROR)
+        tl.device_assert(valid, _BAD_ID.value[N])
         at, row_mask = row * strides.row_stride, row_mask & valid
     return tl.load(data + at * CONFIG.align + c, row_mask & (c < CONFIG.width), 0).to(tl.float32)
 
@@ -166,7 +165,7 @@ def embed_sum(
         index = (rest // sizes.middle, rest % sizes.middle, t % sizes.inner)
         for n in tl.static_range(len(terms)):
             ids = None if LAYER.lookups[n] < 0 else all_ids[LAYER.lookups[n]]
-            row = _row(terms[n], ids, strides[n], index, c, row_mask, LAYER.errors[n], CONFIG)
+            row = _row(terms[n], ids, strides[n], index, c, row_mask, n, CONFIG)
             if n == 0:
                 x = row * scale
             else:
@@ -190,7 +189,7 @@ def embed_sum(
                 y += tl.load(bias + c, channel_mask, 0).to(tl.float32)
             y *= kept
         else:
-            own_grad = _row(grad, None, grad_strides, index, c, row_mask, "", CONFIG) * kept
+            own_grad = _row(grad, None, grad_strides, index, c, row_mask, 0, CONFIG) * kept
             weight_sums += own_grad * x
             bias_sums += own_grad
             own_grad *= w

@@ -15,6 +15,7 @@ from tests.support import backends, ops, processes
 pytestmark = pytest.mark.gpu
 
 BAD_ROWS = {
+    "a term": "pe.embed_sum(weight, (weight, torch.arange(1, 5).cuda()))",
     "id": "pe.embed(torch.tensor([0, 2**40]).cuda(), weight, pe.Sinusoidal(64))",
     "rotated id": "pe.embed(torch.tensor([-1, 0]).cuda(), weight, pe.Rotary(64, layout='half'))",
     "position": "pe.Learned(2, 64).cuda()(weight, offset=2**40)",
