@@ -2,7 +2,7 @@
 
     python -m benchmarks.hf_models [--device cuda] [--only drift|speed]
 
-Prints Markdown. docs/huggingface-speed.md and docs/long-context.md have the method.
+Prints Markdown. docs/huggingface-speed.md and docs/numerics.md have the method.
 """
 
 import argparse

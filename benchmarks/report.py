@@ -211,20 +211,23 @@ def training_step(runs: dict[str, Row]) -> str:
 
 
 def speed_chart(runs: dict[str, Row]) -> Figure:
-    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 5.2), layout="constrained")
+    """The fair comparison leads. Dropout is left out: its gain is that of torch's slow CPU mask."""
+    runs = dict(sorted(runs.items(), key=lambda each: each[0] != "cpu-huge-pages"))
+    groups = [group for group in GROUPS if "dropout" not in group[0]]
+    figure = Figure(figsize=(3.4 * len(runs) + 0.8, 4.2), layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for axes, (name, run) in zip(panels, runs.items(), strict=True):
         for shift, rival in ((-0.2, "eager"), (0.2, "torch.compile")):
             values = [
-                mean_ratio(select(run, "main", *group), rival) or math.nan for group in GROUPS
+                mean_ratio(select(run, "main", *group), rival) or math.nan for group in groups
             ]
-            bars = axes.barh([n + shift for n in range(len(GROUPS))], values, 0.38, label=rival)
+            bars = axes.barh([n + shift for n in range(len(groups))], values, 0.38, label=rival)
             axes.bar_label(bars, fmt="%.1f", padding=2)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=f"{RUNS[name]}\n{run['machine']['hardware']}", xlabel="times as fast")
         axes.title.set_fontsize(10)
         axes.margins(x=0.14)
-    panels[0].set_yticks(range(len(GROUPS)), [f"{op},\n{PASSES[way]}" for op, way in GROUPS])
+    panels[0].set_yticks(range(len(groups)), [f"{op},\n{PASSES[way]}" for op, way in groups])
     panels[0].invert_yaxis()
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(

@@ -70,7 +70,7 @@ def embed_sum(
     # A module that is called gets the result so far, which is then the one term of a new call.
     if encoding is not None and not _take_encoding(args, encoding):
         args, scale = _summing([_encoded(args, encoding, scale)]), 1.0
-    elif encoding is None and (type(offset) is not int or symbols.holds(offset != 0)):
+    elif encoding is None and (args.offsets is not None or symbols.holds(args.offset != 0)):
         raise ValueError(f"offset must be 0 without an encoding, got {offset!r:.80}")
     if norm is not None and not _take_norm(args, norm):
         normed = norm(_run(args, scale))
