@@ -34,7 +34,8 @@ def sort_ids(ids, rows):
         backend = backends.library_backend(libraries.cpu.functions.pe_triton_backend)
     else:
         backend = backends.library_backend(backends.cuda_library().pe_cuda_backend)
-    functions = (ctypes.c_void_p * 3).from_address((ctypes.c_void_p * 7).from_address(backend)[6])
+    gpu = (ctypes.c_void_p * 8).from_address(backend)[7]  # after the name and the six kernels
+    functions = (ctypes.c_void_p * 3).from_address(gpu)
     count = len(ids)
     tile = max(256, 1 << ((count - 1) // 16).bit_length())
     tiles = -(-count // tile)

@@ -146,7 +146,8 @@ def check_table(rng, device):
         shape = [spread[dim] for dim in dims]
     entries = rng.choice([span.dim, span.dim // 2])
     cos, sin = draw_table(rng, [*shape, entries], device)
-    is_all = span.first + span.dim == width and rng.random() < 0.7
+    is_ambiguous = start is not None and start >= 0 and entries != span.dim  # without a dim
+    is_all = span.first + span.dim == width and rng.random() < 0.7 and not is_ambiguous
     table = pe.RotaryTable(
         cos, sin, layout=span.layout, dim=None if is_all else span.dim, start=start
     )
