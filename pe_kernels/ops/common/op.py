@@ -11,7 +11,7 @@ it, so their graphs hold the C++ op.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, float64
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from pe_kernels.core import backends, libraries, private
+from pe_kernels.core import backends, libraries, private, symbols
 from pe_kernels.ops.common.arguments import Signature
 from pe_kernels.ops.common.python_op import NAMESPACE, Args, PythonOp, Result, is_intercepted
 
@@ -119,9 +119,13 @@ class Op(PythonOp[Args, Result]):
     def _backend(self, args: Args) -> str:
         return backends.select(args.backend, self._tensors(args)[0].device, args.working_dtype)
 
-    def _for_a_compiler(self, mode: Any, args: Args) -> Result | None:
-        if not private.is_for_a_compiler() or (backend := self._backend(args)) == "reference":
-            return None
+    def _lower(
+        self, mode: Any, op: object, types: object, values: Sequence[object], kwargs: object
+    ) -> Result:
+        args = self._named(self.signature, values)
+        is_compiled = private.is_for_a_compiler() and not symbols.in_onnx()
+        if not is_compiled or (backend := self._backend(args)) == "reference":
+            return super()._lower(mode, op, types, values, kwargs)
         cpp_op = self._cpp_ops[backend]
         with mode:
             self._check(args)

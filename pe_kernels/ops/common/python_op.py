@@ -184,17 +184,10 @@ class PythonOp(Generic[Args, Result]):
         self, mode: Any, op: object, types: object, values: Sequence[object], kwargs: object
     ) -> Result:
         """What a compiler's graph holds in the place of the op."""
-        args = self._named(self.signature, values)
         if symbols.in_onnx():
             with mode:
-                return self._trace_reference(args)
-        if (result := self._for_a_compiler(mode, args)) is not None:
-            return result
+                return self._trace_reference(self._named(self.signature, values))
         return mode.__torch_dispatch__(op, types, values, kwargs)  # type: ignore[no-any-return]
-
-    def _for_a_compiler(self, mode: Any, args: Args) -> Result | None:
-        """Traces other ops under ``mode``. None keeps this one."""
-        return None
 
 
 def is_intercepted(x: Tensor) -> bool:
