@@ -22,7 +22,7 @@ export TORCH_CUDA_ARCH_LIST ?= $(if $(shell nvidia-smi -L 2>/dev/null),,9.0)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
-.PHONY: test-mock test-mock-all bench-host
+.PHONY: test-mock test-mock-all bench-patch bench-host
 .PHONY: test-newest bench-small bench-angles bench-projections bench-attention bench-sums sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
@@ -87,7 +87,7 @@ save = $(if $(ARGS),$(ARGS),--save=$(RESULTS)/$(1).json)
 MAIN := not (small or angles or projections or attention or sums)
 HAS_GPU = -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
-bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-attention bench-sums bench-host)
+bench: $(VENV)/libraries $(if $(ARGS),,bench-small bench-angles bench-projections bench-attention bench-sums bench-patch bench-host)
 	$(BIN)/python $(BENCH) -m "$(MAIN)" $(call save,cpu)
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m "$(MAIN)" \
 	  --skip=naive,reference $(call save,cpu-huge-pages)
@@ -98,6 +98,16 @@ bench-small: $(VENV)/libraries
 
 bench-angles bench-projections bench-attention bench-sums: bench-%: $(VENV)/libraries
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python $(BENCH) -m $* $(call save,cpu-$*)
+
+# Whole steps are in float32, since most CPUs are slow at matrix products in bfloat16.
+PATCH_BENCH = THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.$(1) --update=$(RESULTS)/cpu-patch.json
+
+bench-patch: $(VENV)/libraries
+	rm -f $(RESULTS)/cpu-patch.json
+	$(call PATCH_BENCH,hf_t5)
+	$(call PATCH_BENCH,hf_models)
+	$(call PATCH_BENCH,hf_gains) --only memory decoding attention
+	$(call PATCH_BENCH,hf_gains) --only steps --dtype float32
 
 bench-host: $(VENV)/libraries $(OLDEST)/packages
 	$(MOCK) --idle -m benchmarks.host_time --save=$(RESULTS)/mock-host.json

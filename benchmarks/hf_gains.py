@@ -5,7 +5,6 @@
 Prints Markdown. docs/huggingface-speed.md has the method.
 """
 
-import argparse
 import copy
 import functools
 import sys
@@ -18,16 +17,18 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import results
-from benchmarks.hf_models import SPEEDS, clock, decode, speed_row
+from benchmarks import hf_results
+from benchmarks.hf_models import clock, decode, speed_row
+from benchmarks.hf_results import counts
+from benchmarks.results import Row
 from benchmarks.watch import Ops
 from pe_kernels import hf
 from pe_kernels.positions import grid
 
-Rows = Iterator[list[str]]
+Rows = Iterator[Row]
 Shape = tuple[int, ...]
 Step = Callable[[nn.Module], object]
-SECONDS, ROUNDS = 10, 16  # at least, for each row
+SECONDS = 10  # at least, for each row
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "vocab_size": 1024}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8}
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "vocab_size": 256}
@@ -56,7 +57,7 @@ def timed(label: str, models: list[Any], step: Step, device: torch.device) -> Ro
 
     for mode, pair in in_each_mode(models):
         runs = [functools.partial(seconds, model) for model in pair]
-        yield speed_row([label, mode], runs, SECONDS, ROUNDS)
+        yield speed_row(label, mode, runs, SECONDS)
 
 
 def qwen3(layers: int, dtype: torch.dtype) -> nn.Module:
@@ -106,15 +107,11 @@ def kept_bytes(model: nn.Module, ids: Tensor) -> int:
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def fewer(label: str, mode: str, stock: float, patched: float) -> list[str]:
-    return [label, mode, f"{stock:.0f}", f"{patched:.0f}", f"{1 - patched / stock:.0%}"]
-
-
 def memory(device: torch.device, dtype: torch.dtype) -> Rows:
     ids = torch.randint(1024, (1, 2048), device=device)
     for mode, pair in in_each_mode(both(qwen3(4, dtype), device)):
         sizes = [kept_bytes(model, ids) / 2**20 for model in pair]
-        yield fewer("Qwen3-0.6B, 4 layers, 2048 tokens: MiB kept for backward", mode, *sizes)
+        yield counts("Qwen3-0.6B, 4 layers, 2048 tokens: MiB kept for backward", mode, *sizes)
 
 
 @torch.no_grad()
@@ -126,18 +123,18 @@ def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
     models = both(
         transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**NARROW)).to(dtype).eval(), device
     )
-    counts = []
+    seen = []
     for model in models:
         cache = transformers.DynamicCache(config=model.config)
         model(ids, cache=cache)
         with Ops() as counter:
             model(ids[:, :1], cache=cache)
-        counts.append(counter)
-    yield fewer(f"{label}, ops", "eager", *(len(each.names) for each in counts))
-    yield fewer(
-        "The same, without views", "eager", *(len(each.names) - each.views for each in counts)
+        seen.append(counter)
+    yield counts(f"{label}, ops", "eager", *(len(each.names) for each in seen))
+    yield counts(
+        "The same, without views", "eager", *(len(each.names) - each.views for each in seen)
     )
-    yield speed_row([label, "eager"], [decode(model, ids) for model in models], SECONDS, ROUNDS)
+    yield speed_row(label, "eager", [decode(model, ids) for model in models], SECONDS)
 
     def compiled(model: Any) -> Callable[[], float]:
         cache = transformers.StaticCache(config=model.config, max_cache_len=64)
@@ -153,7 +150,7 @@ def decoding(device: torch.device, dtype: torch.dtype) -> Rows:
 
         return run
 
-    yield speed_row([label, "compiled"], [compiled(model) for model in models], SECONDS, ROUNDS)
+    yield speed_row(label, "compiled", [compiled(model) for model in models], SECONDS)
 
 
 class Fixed(nn.Module):
@@ -247,19 +244,18 @@ def steps(device: torch.device, dtype: torch.dtype) -> Rows:
 
 def main() -> None:
     parts = {each.__name__: each for each in (memory, decoding, attention, steps)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = hf_results.parser(__doc__)
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     dtype = getattr(torch, args.dtype)
-    rows = [row for name in args.only for row in parts[name](args.device, dtype)]
-    versions = ", ".join(f"{x.__name__} {x.__version__}" for x in (transformers, diffusers))
-    print(f"{results.machine(args.device)}; {args.dtype}; {versions}")
-    for head, is_count in ((["Unpatched", "Patched", "Fewer by"], True), (SPEEDS, False)):
-        if own := [row for row in rows if row[-1].endswith("%") == is_count]:
-            print("", results.table(["Work", "Mode", *head], own, 2), sep="\n")
+    rows = [
+        {"suite": "steps" if name == "steps" else "layers", "dtype": args.dtype} | row
+        for name in args.only
+        for row in parts[name](args.device, dtype)
+    ]
+    hf_results.publish(rows, args)
 
 
 if __name__ == "__main__":

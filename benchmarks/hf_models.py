@@ -18,7 +18,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import measure, results
+from benchmarks import hf_results, measure, results
+from benchmarks.results import Row
 from pe_kernels import hf
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m")
@@ -27,10 +28,8 @@ TEXT = (
     "weather, the ships that passed and the oil that was left. In the winter of the great storm "
     "the supply boat did not come for six weeks, and he began to"
 )
-SHIFTS = {"8k": 2**13, "128k": 2**17, "1M": 2**20, "16M": 2**24}
 DECODE_STEPS = 8
-MIN_ROUNDS = 5
-SPEEDS = ["Unpatched, ms", "Patched, ms", "Speed-up"]
+MIN_ROUNDS = 7
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, nn.Module]:
@@ -47,16 +46,21 @@ def log_probabilities(model: nn.Module, ids: Tensor, shift: int = 0) -> Tensor:
     return model(ids, torch.ones_like(ids), positions).logits.double().log_softmax(-1)
 
 
-def drift_rows(name: str, device: torch.device, ids: Tensor) -> Iterator[list[str]]:
+def drift_rows(name: str, device: torch.device, ids: Tensor) -> Iterator[Row]:
     """The mean KL divergence of a token's prediction from the unpatched float32 model's at 0."""
     expected = None
     for dtype in ("float32", "bfloat16"):
         models = load(name, device, getattr(torch, dtype))
         expected = log_probabilities(models[0], ids) if expected is None else expected
         for label, model in zip(("unpatched", "patched"), models, strict=True):
-            found = [log_probabilities(model, ids, shift) for shift in (0, *SHIFTS.values())]
-            drifts = [(expected.exp() * (expected - x)).sum(-1).mean() for x in found]
-            yield [Path(name).name, dtype, label, *(f"{x:.1e}" for x in drifts)]
+            drifts = {}
+            for column, shift in hf_results.SHIFTS.items():
+                found = log_probabilities(model, ids, shift)
+                drifts[column] = float(
+                    f"{(expected.exp() * (expected - found)).sum(-1).mean():.3g}"
+                )
+            row = {"suite": "drift", "workload": Path(name).name, "dtype": dtype, "pass": label}
+            yield row | {"drifts": drifts}
 
 
 def clock(device: torch.device) -> float:
@@ -94,26 +98,26 @@ def decode(model: nn.Module, ids: Tensor) -> Callable[[], float]:
     return run
 
 
-def speed_row(
-    labels: list[str], timers: list[Callable[[], float]], seconds: float, rounds: int = MIN_ROUNDS
-) -> list[str]:
-    """Times an unpatched and a patched model for at least so many seconds and rounds."""
+def speed_row(workload: str, mode: str, timers: list[Callable[[], float]], seconds: float) -> Row:
+    """Times an unpatched and a patched model for at least so many seconds, and MIN_ROUNDS."""
     for warm_up in timers:
         warm_up()
     turns = measure.Turns(dict(zip(("unpatched", "patched"), timers, strict=True)))
     (stock, patched), end = turns.times.values(), time.perf_counter() + seconds
     gc.collect()
-    while len(stock) < rounds or time.perf_counter() < end:
+    while len(stock) < MIN_ROUNDS or time.perf_counter() < end:
         turns.round()
-    milliseconds = [f"{1000 * statistics.median(times):.1f}" for times in (stock, patched)]
     ratios = [a / b for a, b in zip(stock, patched, strict=True)]
-    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return [*labels, *milliseconds, f"{median:.2f} ({low:.2f} to {high:.2f})"]
+    return {
+        "workload": workload,
+        "pass": mode,
+        "microseconds": {name: results.summary(times) for name, times in turns.times.items()},
+        "speed_up": [round(x, 3) for x in statistics.quantiles(ratios, n=4, method="inclusive")],
+    }
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = hf_results.parser(__doc__)
     dtypes = ("float32", "bfloat16", "float16")
     parser.add_argument("--dtype", choices=dtypes, default="float32", help="of the timings")
     parser.add_argument("--only", choices=("drift", "speed"))
@@ -130,25 +134,21 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     transformers.logging.disable_progress_bar()
-    drifts, speeds = [], []
+    rows: list[Row] = []
     for name in args.models:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(args.device)
         if args.only != "speed":
-            drifts += drift_rows(name, args.device, ids)
+            rows += drift_rows(name, args.device, ids)
         if args.only != "drift":
             models = load(name, args.device, getattr(torch, args.dtype))
             prompt = ids.repeat(1, args.prompt // ids.shape[1] + 1)[:, : args.prompt]
             phases = {f"prefill, {args.prompt} tokens": prefill, "decode, per token": decode}
             for phase, timer in phases.items():
                 timers = [timer(model, prompt) for model in models]
-                speeds.append(speed_row([Path(name).name, phase], timers, args.seconds))
-
-    print(f"{results.machine(args.device)}; transformers {transformers.__version__}")
-    if drifts:
-        print("", results.table(["Model", "dtype", "Code", "0", *SHIFTS], drifts, 3), sep="\n")
-    if speeds:
-        print("", results.table(["Model", "Phase", *SPEEDS], speeds, 2), sep="\n")
+                row = speed_row(f"{Path(name).name}: {phase}", "eager", timers, args.seconds)
+                rows.append({"suite": "published", "dtype": args.dtype} | row)
+    hf_results.publish(rows, args)
 
 
 if __name__ == "__main__":

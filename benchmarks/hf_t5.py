@@ -5,7 +5,6 @@
 Prints Markdown. docs/huggingface-speed.md has the method.
 """
 
-import argparse
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +13,15 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks import hf_gains, measure, results
-from benchmarks.hf_models import SPEEDS, TEXT, clock, speed_row
+from benchmarks import hf_gains, hf_results, measure
+from benchmarks.hf_models import TEXT, clock, speed_row
+from benchmarks.results import Row
 
 NAME = "google-t5/t5-small"
 SECONDS = 10
 
 
-def speeds(models: list[Any], ids: torch.Tensor) -> Iterator[list[str]]:
+def speeds(models: list[Any], ids: torch.Tensor) -> Iterator[Row]:
     def seconds(run: Any, calls: int = 1) -> float:
         start = clock(ids.device)
         run()
@@ -31,9 +31,9 @@ def speeds(models: list[Any], ids: torch.Tensor) -> Iterator[list[str]]:
         model(ids[:, :2048], labels=ids[:, :128]).loss.backward()
         model.zero_grad()
 
-    def row(label: str, mode: str, runs: list[Any], calls: int = 1) -> list[str]:
+    def row(label: str, mode: str, runs: list[Any], calls: int = 1) -> Row:
         timers = [functools.partial(seconds, run, calls) for run in runs]
-        return speed_row([f"t5-small{label}", mode], timers, SECONDS)
+        return speed_row(f"t5-small{label}", mode, timers, SECONDS)
 
     with torch.no_grad():
         for length in (4096, 512):
@@ -49,9 +49,8 @@ def speeds(models: list[Any], ids: torch.Tensor) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
+    args = hf_results.parser(__doc__).parse_args()
+    device = args.device
     models = hf_gains.both(transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME), device)
     text = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     ids = text.repeat(1, 4096 // text.shape[1] + 1)[:, :4096].to(device)
@@ -59,16 +58,9 @@ def main() -> None:
         models[0].encoder(ids[:, :8])  # so that the weights are resident
         runs = [functools.partial(each.encoder, ids) for each in models]
         peaks = [measure.peak_bytes(run, device) / 2**20 for run in runs]
-    memory = hf_gains.fewer(
-        "t5-small's encoder, 4096 tokens: peak MiB beside weights", "eager", *peaks
-    )
-    print(f"{results.machine(device)}; transformers {transformers.__version__}")
-    print(
-        "",
-        results.table(["Work", "Mode", "Unpatched", "Patched", "Fewer by"], [memory], 2),
-        sep="\n",
-    )
-    print("", results.table(["Work", "Mode", *SPEEDS], speeds(models, ids), 2), sep="\n")
+    label = "t5-small's encoder, 4096 tokens: peak MiB beside weights"
+    rows = [hf_results.counts(label, "eager", *peaks), *speeds(models, ids)]
+    hf_results.publish([{"suite": "t5", "dtype": "float32"} | row for row in rows], args)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Work(NamedTuple):
 _SHAPES = ((32, 512, 768), (64, 128, 384))
 _ALL = [Work(*x, *way) for x in _SHAPES for way in ((), (True,), (True, 0.1))]
 WORK = {str(work): work for work in (*_ALL, Work(1, 4, 768))}
+STEP, LAYERS = Work(8, 128, 384, True, 0.1), 6  # MiniLM's size
 
 
 class Layer(nn.Module):
@@ -48,16 +50,39 @@ class Layer(nn.Module):
         return pe.embed_sum(*terms, norm=self.norm, dropout=self.dropout)
 
 
+def inputs(work: Work) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, zipf = (work.batch, work.length), 1 / torch.arange(1.0, VOCABULARY + 1)
+    ids = torch.multinomial(zipf, work.batch * work.length, True).view(tokens)
+    return ids, torch.randint(2, tokens), torch.arange(work.length)[None]
+
+
+def whole_steps(dtype: torch.dtype, device: torch.device) -> tuple[str, list[Contender]]:
+    """Training steps of one encoder, which differ in its input layer alone."""
+    torch.manual_seed(0)
+    with device:
+        block = nn.TransformerEncoderLayer(STEP.width, 12, 4 * STEP.width, batch_first=True)
+        layer, encoder, given = Layer(STEP), nn.TransformerEncoder(block, LAYERS), inputs(STEP)
+    weights = nn.ModuleList([layer, encoder]).to(dtype).parameters()
+    optimizer = torch.optim.AdamW(weights, lr=1e-5, fused=True)
+
+    def step(way: Callable[..., Tensor]) -> list[Tensor]:
+        optimizer.zero_grad()
+        loss = encoder(way(*given))[:, 0, 0].float().square().mean()
+        loss.backward()
+        optimizer.step()
+        return [loss.detach()]
+
+    ways = {"ours": layer.fused, "eager": layer}
+    label = f"{STEP.batch}x{STEP.length}x{STEP.width}, {LAYERS} layers"
+    return label, [Contender(name, functools.partial(step, way)) for name, way in ways.items()]
+
+
 def contenders(work: Work, dtype: torch.dtype, device: torch.device) -> list[Contender]:
     torch.manual_seed(0)
     torch.compiler.reset()
-    tokens = (work.batch, work.length)
     with device:
-        layer = Layer(work).to(dtype).requires_grad_(work.backward)
-        zipf = 1 / torch.arange(1.0, VOCABULARY + 1)
-        ids = torch.multinomial(zipf, work.batch * work.length, True).view(tokens)
-        given = ids, torch.randint(2, tokens), torch.arange(work.length)[None]
-        grad = torch.randn(*tokens, work.width).to(dtype)
+        layer, given = Layer(work).to(dtype).requires_grad_(work.backward), inputs(work)
+        grad = torch.randn(work.batch, work.length, work.width).to(dtype)
 
     def step(way: Callable[..., Tensor], own: nn.Module = layer) -> Callable[[], Sequence[Tensor]]:
         if not work.backward:

@@ -225,4 +225,6 @@ PACKAGES = (
     "flashinfer-python",
     "axolotl",
     "megatron-core",
+    "transformers",
+    "diffusers",
 )

@@ -2,15 +2,13 @@
 
 import math
 import re
-import statistics
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks import gpu_record, results
-from benchmarks.results import table
+from benchmarks import gpu_record, headline, hf_results, results
+from benchmarks.results import Row, mean_ratio, ours, ratio, select, table
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = {
@@ -21,6 +19,7 @@ RUNS = {
     "cpu-projections": "CPU, from projections",
     "cpu-attention": "CPU, attention",
     "cpu-sums": "CPU, input layers",
+    "cpu-patch": "CPU, patched models",
     "gpu": "GPU",
     "mock-host": "Host time on a mock",
 }
@@ -39,27 +38,6 @@ TABLES_HEAD = """# Benchmark tables
 A baseline's column is its time over ours, and ± is half the range between our quartiles.
 The main shapes are those also measured with backward.
 """
-
-Row = dict[str, Any]
-
-
-def ours(row: Row) -> list[float]:
-    return next(iter(row["microseconds"].values()))
-
-
-def ratio(row: Row, name: str) -> float | None:
-    times = row["microseconds"].get(name)
-    return times and times[1] / ours(row)[1]
-
-
-def mean_ratio(rows: Iterable[Row], name: str) -> float | None:
-    ratios = [each for row in rows if (each := ratio(row, name))]
-    return statistics.geometric_mean(ratios) if ratios else None
-
-
-def select(run: Row, suite: str, op: str = "", direction: str = "") -> list[Row]:
-    rows = [row for row in run["rows"] if row["suite"] == suite and row["workload"].startswith(op)]
-    return [row for row in rows if direction in ("", row["pass"])]
 
 
 def having(runs: dict[str, Row], suite: str) -> dict[str, Row]:
@@ -186,10 +164,10 @@ def details(run: Row) -> str:
 
 def memory(runs: dict[str, Row]) -> str:
     lines = []
-    for name in ("cpu", "gpu"):
-        for row in select(runs[name], "main") if name in runs else []:
-            peaks = row["peak_megabytes"]
-            if row["dtype"] == "bfloat16" and re.search(r"1x32768|8192x128$", row["workload"]):
+    for name in ("cpu", "cpu-sums", "gpu"):
+        for row in runs[name]["rows"] if name in runs else []:
+            is_shown = re.search(r"1x32768|8192x128$|^32x512x768,", row["workload"])
+            if is_shown and row["dtype"] == "bfloat16" and (peaks := row.get("peak_megabytes")):
                 sizes = [next(iter(peaks.values())), peaks["eager"], peaks["torch.compile"]]
                 label = [RUNS[name], row["workload"], PASSES[row["pass"]]]
                 lines.append(label + [f"{size:.0f}" for size in sizes])
@@ -272,7 +250,9 @@ def tables_page(runs: dict[str, Row]) -> str:
         f"`RMSNorm` is our call with that norm and no biases.\n\n{beside(runs, 'projections')}",
         "embed_sum": "Three tables and a LayerNorm, on a CPU with huge pages for all. Shapes are "
         "batch x length x width,\nwith 30,522 words. ONNX Runtime runs its "
-        f"`EmbedLayerNormalization`.\n\n{beside(runs, 'sums')}",
+        f"`EmbedLayerNormalization`.\n\n{beside(runs, 'sums')}\n\n"
+        "A whole training step, where torch's encoder layers and AdamW follow:"
+        f"\n\n{beside(runs, 'sums step')}",
         "relative_attention": "8 heads of 64, on a CPU with huge pages for all. The masks are from "
         "our modules, for torch's\nattention. A cached one gives T5's bias no gradient. "
         f"FlexAttention is compiled.\n\n{beside(runs, 'attention')}",
@@ -300,18 +280,30 @@ def tables_page(runs: dict[str, Row]) -> str:
     return TABLES_HEAD + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
 
-def fill(page: Path, name: str, part: str) -> None:
+def marked_parts(runs: dict[str, Row]) -> Iterator[tuple[Path, str, str]]:
+    """Each table in a page that is otherwise prose: the page, its marker and its text."""
+    yield DOCS.parent / "README.md", "who_gains", headline.who_gains(runs)
+    yield DOCS / "benchmarks.md", "summary", summary(runs)
+    yield DOCS / "backends.md", "gpu_runs", gpu_record.table()
+    for suite, text in hf_results.tables(runs["cpu-patch"]["rows"]).items():
+        yield DOCS / ("numerics.md" if suite == "drift" else "huggingface-speed.md"), suite, text
+
+
+def filled(page: Path, name: str, part: str) -> str:
     head, rest = page.read_text(encoding="utf-8").split(f"<!-- {name} -->")
-    tail = rest[rest.index("<!-- end -->") :]
-    page.write_text(f"{head}<!-- {name} -->\n\n{part}\n\n{tail}", encoding="utf-8")
+    return f"{head}<!-- {name} -->\n\n{part}\n\n{rest[rest.index('<!-- end -->') :]}"
+
+
+def saved_runs() -> dict[str, Row]:
+    paths = {name: results.DIRECTORY / f"{name}.json" for name in RUNS}
+    return {name: results.load(path) for name, path in paths.items() if path.exists()}
 
 
 def main() -> None:
-    paths = {name: results.DIRECTORY / f"{name}.json" for name in RUNS}
-    runs = {name: results.load(path) for name, path in paths.items() if path.exists()}
+    runs = saved_runs()
     (DOCS / "benchmark-tables.md").write_text(tables_page(runs), encoding="utf-8")
-    fill(DOCS / "benchmarks.md", "summary", summary(runs))
-    fill(DOCS / "backends.md", "gpu_runs", gpu_record.table())
+    for page, name, part in marked_parts(runs):
+        page.write_text(filled(page, name, part), encoding="utf-8")
     speed_chart(having(runs, "main")).savefig(DOCS / "images/speed.png", dpi=110)
     length_chart(having(runs, "length")).savefig(DOCS / "images/length.png", dpi=110)
 

@@ -19,6 +19,8 @@ from pe_kernels.core import libraries
 FORMAT = 1
 DIRECTORY = Path(__file__).with_name("results")
 
+Row = dict[str, Any]
+
 
 def summary(seconds: list[float]) -> list[float]:
     """Lower quartile, median and upper quartile, in microseconds."""
@@ -47,7 +49,7 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def save(path: Path, device: torch.device, rows: list[dict[str, Any]]) -> None:
+def save(path: Path, device: torch.device, rows: list[Row]) -> None:
     """One row to a line, so that a change reads well in a diff."""
     head = json.dumps({"format": FORMAT, "machine": machine(device)})
     lines = ",\n".join(json.dumps(row) for row in rows)
@@ -55,7 +57,7 @@ def save(path: Path, device: torch.device, rows: list[dict[str, Any]]) -> None:
     path.write_text(f'{head[:-1]}, "rows": [\n{lines}\n]}}\n')
 
 
-def update(path: Path, device: torch.device, rows: list[dict[str, Any]]) -> None:
+def update(path: Path, device: torch.device, rows: list[Row]) -> None:
     """Saves ``rows`` with the file's others, if those are from the same kind of machine."""
     saved = load(path) if path.exists() else {}
     older = saved["rows"] if saved.get("machine") == machine(device) else []
@@ -68,6 +70,25 @@ def load(path: Path) -> dict[str, Any]:
     if saved.get("format") != FORMAT:
         raise ValueError(f"{path} must have format {FORMAT}, got {saved.get('format')}")
     return saved
+
+
+def ours(row: Row) -> list[float]:
+    return next(iter(row["microseconds"].values()))
+
+
+def ratio(row: Row, name: str) -> float | None:
+    times = row["microseconds"].get(name)
+    return times and times[1] / ours(row)[1]
+
+
+def mean_ratio(rows: Iterable[Row], name: str) -> float | None:
+    ratios = [each for row in rows if (each := ratio(row, name))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def select(run: Row, suite: str, op: str = "", direction: str = "") -> list[Row]:
+    rows = [row for row in run["rows"] if row["suite"] == suite and row["workload"].startswith(op)]
+    return [row for row in rows if direction in ("", row["pass"])]
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:

@@ -25,6 +25,7 @@ from benchmarks import (
     workloads,
 )
 from benchmarks.contenders import Contender
+from benchmarks.results import Row
 
 LARGE = 2**23  # elements, from which slow rivals get fewer rounds
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -113,12 +114,22 @@ def result_row(
     dtype: str,
     times: dict[str, list[float]],
     backward: bool = True,
-) -> dict[str, Any]:
+) -> Row:
     """pytest-benchmark's report gets it too."""
-    row: dict[str, Any] = {"suite": suite, "workload": workload, "dtype": dtype}
+    row: Row = {"suite": suite, "workload": workload, "dtype": dtype}
     row |= {"pass": "backward" if backward else "forward", "microseconds": times}
     benchmark.extra_info.update(row)
     return row
+
+
+def peak_megabytes(everyone: list[Contender], device: torch.device) -> dict[str, float]:
+    """Of ours, eager and torch.compile. On a CPU, only Linux tells."""
+    peaks = {}
+    for each in everyone if device.type == "cuda" or sys.platform == "linux" else ():
+        if each is everyone[0] or each.name in ("eager", "torch.compile"):
+            with each.context():
+                peaks[each.name] = round(measure.peak_bytes(each.run, device) / 1e6, 1)
+    return peaks
 
 
 def timer(device: torch.device, one_token: bool = False) -> Callable[[measure.Run], float]:
@@ -130,7 +141,7 @@ def timer(device: torch.device, one_token: bool = False) -> Callable[[measure.Ru
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 def test_speed(
     benchmark: Any,
-    rows: list[dict[str, Any]],
+    rows: list[Row],
     pytestconfig: pytest.Config,
     device: torch.device,
     suite: str,
@@ -144,7 +155,7 @@ def test_speed(
     if direction == "backward":
         skip = [*skip, "reference"]
     everyone = contenders.gather(work, DTYPES[dtype], device, direction == "backward", skip)
-    row: dict[str, Any] = {"suite": suite, "workload": str(work), "dtype": dtype, "pass": direction}
+    row: Row = {"suite": suite, "workload": str(work), "dtype": dtype, "pass": direction}
     seconds = timer(device, work.length == 1)
     allowance = 0.15 if work.elements >= LARGE or device.type == "cuda" else math.inf
     row["microseconds"] = take_turns(benchmark, everyone, seconds, allowance=allowance)
@@ -156,15 +167,8 @@ def test_speed(
                 row["wall_microseconds"][each.name] = results.summary(
                     [wall(each.run) for _ in range(3)]
                 )
-    if suite in ("main", "own") and (device.type == "cuda" or sys.platform == "linux"):
-        row["peak_megabytes"] = {}
-        for each in everyone:
-            if each is not everyone[0] and each.name not in ("eager", "torch.compile"):
-                continue
-            with each.context():
-                row["peak_megabytes"][each.name] = round(
-                    measure.peak_bytes(each.run, device) / 1e6, 1
-                )
+    if suite in ("main", "own"):
+        row["peak_megabytes"] = peak_megabytes(everyone, device)
     benchmark.extra_info.update(row)
     rows.append(row)
 
@@ -172,9 +176,7 @@ def test_speed(
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
 @pytest.mark.training
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
-def test_share_of_a_training_step(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device
-) -> None:
+def test_share_of_a_training_step(benchmark: Any, rows: list[Row], device: torch.device) -> None:
     label, dtype, everyone = step.contenders(device)
     times = take_turns(benchmark, everyone, timer(device), rounds=5)
     rows.append(result_row(benchmark, "step", label, dtype, times))
@@ -185,7 +187,7 @@ def test_share_of_a_training_step(
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradient_accumulation(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, dtype: str
+    benchmark: Any, rows: list[Row], device: torch.device, dtype: str
 ) -> None:
     everyone, label = accumulation.contenders(DTYPES[dtype], device), str(accumulation.WORK)
     times = take_turns(benchmark, everyone, timer(device), allowance=0.5)
@@ -199,7 +201,7 @@ def test_gradient_accumulation(
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", angles.WORK)
 def test_angles_as_tensors(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+    benchmark: Any, rows: list[Row], device: torch.device, name: str, dtype: str
 ) -> None:
     everyone = angles.contenders(name, DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device), allowance=1.5)
@@ -213,7 +215,7 @@ def test_angles_as_tensors(
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", projections.WORK)
 def test_from_projections(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+    benchmark: Any, rows: list[Row], device: torch.device, name: str, dtype: str
 ) -> None:
     everyone = projections.contenders(projections.WORK[name], DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device), allowance=1.0)
@@ -227,12 +229,26 @@ def test_from_projections(
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", input_layers.WORK)
 def test_embed_sum(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, dtype: str
+    benchmark: Any, rows: list[Row], device: torch.device, name: str, dtype: str
 ) -> None:
     work = input_layers.WORK[name]
     everyone = input_layers.contenders(work, DTYPES[dtype], device)
     times = take_turns(benchmark, everyone, timer(device, work.batch == 1), allowance=1.5)
-    rows.append(result_row(benchmark, "sums", name, dtype, times, work.backward))
+    row = result_row(benchmark, "sums", name, dtype, times, work.backward)
+    rows.append(row | {"peak_megabytes": peak_megabytes(everyone, device)})
+
+
+@pytest.mark.usefixtures("skip_if_shapes_are_given")
+@pytest.mark.training
+@pytest.mark.sums
+@pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
+def test_embed_sum_in_a_training_step(
+    benchmark: Any, rows: list[Row], device: torch.device
+) -> None:
+    dtype = "bfloat16" if device.type == "cuda" else "float32"
+    label, everyone = input_layers.whole_steps(DTYPES[dtype], device)
+    times = take_turns(benchmark, everyone, timer(device))
+    rows.append(result_row(benchmark, "sums step", label, dtype, times))
 
 
 @pytest.mark.usefixtures("skip_if_shapes_are_given")
@@ -240,7 +256,7 @@ def test_embed_sum(
 @pytest.mark.benchmark(timer=Clock.read, disable_gc=True)
 @pytest.mark.parametrize("name", attention.WORK)
 def test_relative_attention(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
+    benchmark: Any, rows: list[Row], device: torch.device, name: str
 ) -> None:
     work, dtype = attention.WORK[name], "bfloat16" if device.type == "cuda" else "float32"
     everyone, is_short = attention.contenders(work, DTYPES[dtype], device), work.queries <= 512
@@ -258,10 +274,10 @@ def test_relative_attention(
     + [(name, size) for name in rare_calls.WORK for size in rare_calls.SIZES],
 )
 def test_small_calls(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str, size: str | None
+    benchmark: Any, rows: list[Row], device: torch.device, name: str, size: str | None
 ) -> None:
     workload = name if size is None else f"{name}, {size}"
-    row: dict[str, Any] = {"suite": "small", "workload": workload, "dtype": "float32"}
+    row: Row = {"suite": "small", "workload": workload, "dtype": "float32"}
     row["pass"] = "backward" if "backward" in name else "forward"
     threads, seconds = (
         torch.get_num_threads(),
@@ -286,7 +302,7 @@ def test_small_calls(
 @pytest.mark.benchmark(timer=Clock.read)
 @pytest.mark.parametrize("name", new_lengths.CALLS)
 def test_a_length_not_seen_before(
-    benchmark: Any, rows: list[dict[str, Any]], device: torch.device, name: str
+    benchmark: Any, rows: list[Row], device: torch.device, name: str
 ) -> None:
     times: dict[str, list[float]] = {"repeated": [], "new": []}
 
@@ -296,7 +312,7 @@ def test_a_length_not_seen_before(
         Clock.now += times["new"][-1]
 
     benchmark.pedantic(one_round, rounds=4 * measure.ROUNDS)
-    row: dict[str, Any] = {"suite": "new length", "workload": name, "dtype": "float32"}
+    row: Row = {"suite": "new length", "workload": name, "dtype": "float32"}
     row["pass"] = "forward"
     row["microseconds"] = {label: results.summary(each) for label, each in times.items()}
     benchmark.extra_info.update(row)

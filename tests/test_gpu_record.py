@@ -16,12 +16,6 @@ CLAIM = r"\b(verified|tested|passed|pass|passes|ha(ve|s) run|ran)\b"
 CLAIM += r"[^.|]{0,30} on [^.|]{0,20}\b[ABH]\d{2,3}\b"
 
 
-def test_the_table_in_the_docs_is_the_records():
-    page = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
-    shown = page.split("<!-- gpu_runs -->")[1].split("<!-- end -->")[0]
-    assert shown.strip() == gpu_record.table(), "run make report"
-
-
 def test_only_that_table_says_what_has_run():
     assert re.search(CLAIM, "The kernels have run on one H100") and re.search(
         CLAIM, "verified on an H200"

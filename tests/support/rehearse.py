@@ -55,7 +55,8 @@ def main():
         attention.WORK[name] = work._replace(queries=min(work.queries, 4), keys=4, batch=1)
     for name, work in input_layers.WORK.items():
         input_layers.WORK[name] = work._replace(batch=min(work.batch, 2), length=4, width=16)
-    input_layers.VOCABULARY = 50
+    input_layers.STEP = input_layers.STEP._replace(batch=2, length=4, width=24)
+    input_layers.VOCABULARY, input_layers.LAYERS = 50, 1
     small_calls.CHAINED = small_calls.LAYERS = 1
     size = Size(length=8, width=32, heads=2, layers=1, vocabulary=50)
     step.SETTINGS["cuda"] = (2, size, torch.float32)
