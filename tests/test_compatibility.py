@@ -113,9 +113,9 @@ NORM = f"{PLACE_ARGUMENTS}, float eps, float weight_offset, bool across_heads, b
 NORM += "bool center, int key_heads, bool grouped"
 # The arguments of the C++ op, those that the Python op adds, and the C++ op's results.
 NORMED = "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
-TERMS = f"{ROWS}, Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, "
+TERMS = f"{ROWS}, Tensor[] terms, Tensor[] ids, int[] is_lookup, bool norm, bool center, "
 TERMS += "float eps, ScalarType dtype"
-GRADIENTS_OF_TERMS = ", int[] skipped_ids, bool[] sparse"
+GRADIENTS_OF_TERMS = ", int[] skipped_ids, int[] sparse"
 for name, listed, more, returns in [
     (
         "embed",

@@ -186,6 +186,48 @@ def test_a_module_that_is_not_plain_is_called(name):
     assert "embed_sum" in ops(layer, *given)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, **options):
+        return self.inner(x, **options)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 5)])
+def test_a_wrapped_encoding_gets_the_positions(shape):
+    x, at, sines = torch.randn(2, 3, 5, 8), torch.randint(99, shape), pe.Sinusoidal(8)
+    assert_close(pe.embed_sum(x, encoding=Wrapper(sines), positions=at), x + sines.table(at))
+
+
+@pytest.mark.parametrize("name", ["encoding", "norm", "dropout"])
+def test_an_identity_adds_no_rounding(name):
+    x = torch.full((1, 1, 1, 8), 51200.0, dtype=torch.float16)
+    y = pe.embed_sum(x, x, dtype=torch.float32, **{name: nn.Identity()})
+    assert torch.equal(y, torch.full(x.shape, 102400.0))
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_terms_of_inference_mode_beside_trained_ones(has_norm):
+    layer, (ids, _) = Layer(), inputs()
+    layer.norm = norm = layer.norm if has_norm else nn.Identity()
+    with torch.inference_mode():
+        features, types = torch.randn(2, 5, WIDTH), inputs()[1]
+    layer.types.requires_grad_(False)
+    assert_same_step(
+        lambda: pe.embed_sum(features, (layer.types, types), (layer.words, ids), norm=norm),
+        lambda: norm(features + layer.types(types) + layer.words(ids)),
+        layer,
+    )
+
+
+def test_the_norms_gradients_are_tensors_of_their_own():
+    layer = Layer()
+    weight, bias = torch.autograd.grad(layer(*inputs()).sum(), list(layer.norm.parameters()))
+    assert weight.untyped_storage().data_ptr() != bias.untyped_storage().data_ptr()
+
+
 def test_a_quantised_table_is_called():
     quantization = pytest.importorskip("torchao.quantization")
     layer, given = Layer(32), inputs()
@@ -308,14 +350,32 @@ def test_symbolic_trace_follows_the_mode():
     assert_close(graph.eval()(*given), layer.eval()(*given))
 
 
+def test_symbolic_trace_of_terms_in_lists():
+    class Listing(Layer):
+        def forward(self, ids, types):
+            return pe.embed_sum([self.words, ids], [self.types, types])
+
+    layer, (ids, types) = Listing(), inputs()
+    assert_close(fx.symbolic_trace(layer)(ids, types), layer.words(ids) + layer.types(types))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_jit_trace(backend):
+    layer = Layer()
+    with pe.use_backend(backend):
+        traced = torch.jit.trace(layer, inputs())
+    assert_same_step(traced, layer.plain, layer, *inputs(3, 8))
+
+
 def test_opcheck():
     table, rows, weight = (torch.randn(x, requires_grad=True) for x in ((5, 8), (3, 1, 8), 8))
     args = schema.EmbedSumArgs(
         terms=[table, rows, table],
         ids=[torch.randint(5, (3, 4)), torch.randint(5, (4,))],
-        is_lookup=[True, False, True],
+        is_lookup=[1, 0, 1],
         skipped_ids=[0, -1, -1],
-        sparse=[False] * 3,
+        sparse=[0] * 3,
     ).replace(norm=True, norm_weight=weight, seed=torch.tensor(3), dropout=0.5)
     backward = schema.EmbedSumBackwardArgs(**args.by_name(), grad=torch.randn(3, 4, 8), chunks=2)
     for each, given in ((op.EMBED_SUM, args), (op.BACKWARD, backward)):
@@ -351,6 +411,18 @@ def test_jagged_ids():
         lambda: torch.cat([layer.plain(x, x.clamp(max=1)) for x in rows]),
         layer,
     )
+
+
+def test_bad_input_with_jagged_ids():
+    ids = torch.nested.nested_tensor([torch.arange(3), torch.arange(5)], layout=torch.jagged)
+    with pytest.raises(ValueError, match=r"terms\[1\] must have the 8 channels"):
+        pe.embed_sum((TABLE, ids), (TABLE[:, :1], ids))
+    with pytest.raises(TypeError, match=r"the dtype of terms\[1\]"):
+        pe.embed_sum((TABLE, ids), TABLE[0].long())
+    with pytest.raises(ValueError, match="seq_dim must be a dim of the tokens"):
+        pe.embed_sum((TABLE, ids), seq_dim=7)
+    with pytest.raises(IndexError, match=r"terms\[1\], ids must be in \[0, 1\)"):
+        pe.embed_sum((TABLE, ids), (TABLE[:1], ids))
 
 
 def test_on_the_meta_device():
@@ -398,6 +470,8 @@ TABLE, IDS, X = torch.zeros(5, 8), torch.zeros(2, 3).long(), torch.zeros(2, 3, 8
             TypeError,
             "encoding must be one that adds",
         ),
+        ([X], {"encoding": Wrapper(pe.Sinusoidal(8, seq_dim=0))}, ValueError, "no seq_dim of its"),
+        ([X, X.to(torch.float8_e5m2)], {}, TypeError, r"the dtype of terms\[1\]"),
         ([X], {"encoding": pe.Sinusoidal(4)}, ValueError, "4 channels"),
         ([X], {"encoding": pe.Learned(2, 8)}, IndexError, r"positions must be in \[0, 2\), got 2"),
         ([X], {"positions": IDS}, ValueError, "positions must be None without an encoding"),

@@ -21,7 +21,7 @@ struct Call {
         arguments(stack),
         terms(stack->tensors<kMaxTerms>("a term")),
         given_ids(stack->tensors<kMaxTerms>("a term's ids")),
-        is_lookup(stack->flags<kMaxTerms>()),
+        is_lookup(stack->integers_as_flags<kMaxTerms>()),
         has_norm(stack->flag()),
         center(stack->flag()),
         eps(stack->real()),

@@ -22,7 +22,7 @@ namespace {
 #define PE_NORMED "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
 #define PE_TERMS                                                                          \
   PE_ROWS                                                                                 \
-  ", Tensor[] terms, Tensor[] ids, bool[] is_lookup, bool norm, bool center, float eps, " \
+  ", Tensor[] terms, Tensor[] ids, int[] is_lookup, bool norm, bool center, float eps, " \
   "ScalarType dtype"
 #define PE_Q_AND_K                                                                            \
   "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, " \

@@ -61,6 +61,10 @@ class Stack {
     return list<bool, kCount>([](StableIValue value) -> bool { return value & 0xff; });
   }
   template <size_t kCount>
+  List<bool, kCount> integers_as_flags() {
+    return list<bool, kCount>([](StableIValue value) { return value != 0; });
+  }
+  template <size_t kCount>
   List<Tensor, kCount> tensors(const char* name) {
     return list<Tensor, kCount>([=](StableIValue value) { return as_tensor(value, name); });
   }

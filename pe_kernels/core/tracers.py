@@ -25,7 +25,7 @@ def fx_leaf(function: Function) -> Function:
     @functools.wraps(function)
     def leaf(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            for each in value if type(value) is tuple else (value,):
+            for each in value if type(value) in (tuple, list) else (value,):
                 if isinstance(each, fx.Proxy):
                     return handle_torch_function(leaf, [each], *args, **kwargs)
         return function(*args, **kwargs)

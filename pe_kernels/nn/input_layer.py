@@ -16,7 +16,9 @@ from pe_kernels.ops.embed_sum.schema import IDS, MAX_NORMED, MAX_TERMS, TERMS, E
 Term = Tensor | tuple[nn.Module | Tensor, Tensor]
 
 # As torch defines them. One that has been replaced since is not among these.
-_FORWARDS = tuple(x.forward for x in (nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout))
+_FORWARDS = tuple(
+    x.forward for x in (nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
+)
 
 
 @tracers.fx_leaf
@@ -65,6 +67,7 @@ def embed_sum(
         checks.dtype("dtype", dtype, checks.FLOATS)
     if norm is not None and not isinstance(norm, nn.Module):
         raise checks.wrong_type("norm", norm, "an nn.Module or None")
+    encoding, norm = _unless_identity(encoding), _unless_identity(norm)
     args = _summing(terms)
     args.set_positions(args.terms[0], positions, offset, seq_dim)
     # A module that is called gets the result so far, which is then the one term of a new call.
@@ -77,13 +80,18 @@ def embed_sum(
         if dtype in (None, normed.dtype) and type(dropout) is float and dropout == 0:
             return normed  # type: ignore[no-any-return]
         args, scale = _summing([normed]), 1.0
+    args.dtype = dtype or args.dtype
     if isinstance(dropout, nn.Module):
         if type(dropout) is not nn.Dropout or not private.is_untouched(dropout, _FORWARDS):
             y: Tensor = dropout(_run(args, scale))
             return y if dtype is None else y.to(dtype)
         dropout = dropout.p if dropout.training else 0.0
-    args.dtype = dtype or args.dtype
     return _run(args, scale, dropout)
+
+
+def _unless_identity(module: nn.Module | None) -> nn.Module | None:
+    is_identity = type(module) is nn.Identity and private.is_untouched(module, _FORWARDS)
+    return None if is_identity else module
 
 
 def _run(args: EmbedSumArgs, scale: float, dropout: float = 0.0) -> Tensor:
@@ -110,15 +118,17 @@ def _summing(terms: Any) -> EmbedSumArgs:
             raise checks.wrong_type(TERMS[n], term, "a tensor, or (table, ids) for a module too")
         tensors.append(term)
         all_ids += [] if ids is None else [ids]
-        is_lookup.append(ids is not None)
+        is_lookup.append(int(ids is not None))
         skipped_ids.append(-1 if skipped is None else checks.padding_index(skipped, term.shape[0]))
-        sparse.append(is_sparse)
+        sparse.append(int(is_sparse))
     args = EmbedSumArgs(
         terms=tensors, ids=all_ids, is_lookup=is_lookup, skipped_ids=skipped_ids, sparse=sparse
     )
     args.backend, args.dtype = backends.state.choice, tensors[0].dtype
-    for each in tensors:
+    for n, each in enumerate(tensors):
         if each.dtype is not args.dtype:
+            for at in (0, n):
+                checks.dtype(f"the dtype of {TERMS[at]}", tensors[at].dtype, checks.FLOATS)
             args.dtype = torch.promote_types(args.dtype, each.dtype)
     return args
 
@@ -135,6 +145,9 @@ def _take_encoding(args: EmbedSumArgs, encoding: Any) -> bool:
     if not isinstance(encoding, nn.Module) or rotation_in(encoding) is not None:
         raise checks.wrong_type("encoding", encoding, "one that adds, such as a Sinusoidal")
     if not isinstance(encoding, Encoding):
+        for part in encoding.modules():
+            if isinstance(part, Encoding):
+                check_encoding(part)
         return False
     check_encoding(encoding)
     if not encoding._is_fusable():

@@ -148,7 +148,11 @@ def _check_shape(source: str, result: Tensor, shape: Sequence[int]) -> None:
 def _are_per_token(positions: Tensor, ids: Tensor, encoding: nn.Module) -> bool:
     if ids.dim() <= 2 or ids.is_nested:
         return False
-    ours: Any = rotation_in(encoding) or encoding
+    ours = rotation_in(encoding) or next(
+        (x for x in encoding.modules() if isinstance(x, Encoding)), None
+    )
+    if ours is None:  # the user's own module gets them as they are
+        return False
     has_axes = field(ours._spec, "num_axes") is not None
     return positions.dim() == ids.dim() + has_axes and positions.shape[: ids.dim()] == ids.shape
 

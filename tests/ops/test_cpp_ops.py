@@ -55,12 +55,12 @@ def good_calls():
     fused = layer.replace(q=torch.randn(2, 3, 8, 4), k=None, key_heads=2, grouped=True)
     fused = fused.replace(q_weight=torch.randn(4, 4), k_bias=torch.randn(8))
     outs = [torch.randn(2, 3, heads, 4) for heads in (4, 2, 2)]
-    terms = {"terms": [weight, x, weight], "ids": [ids, ids[0]], "is_lookup": [True, False, True]}
+    terms = {"terms": [weight, x, weight], "ids": [ids, ids[0]], "is_lookup": [1, 0, 1]}
     summed = EmbedSumArgs(**terms, spec=SINUSOID, **rows, norm=True, center=True, eps=0.1)
     summed = summed.replace(norm_weight=weight[0], norm_bias=weight[1])
     return [
         summed,
-        EmbedSumArgs(terms=[x], ids=[], is_lookup=[False], table=weight, spec=LEARNED, seq_dim=-1),
+        EmbedSumArgs(terms=[x], ids=[], is_lookup=[0], table=weight, spec=LEARNED, seq_dim=-1),
         EmbedSumBackwardArgs(**summed.by_name(), grad=x + 1, chunks=1),
         table,
         table.replace(cos=cos[:, :, 0, :2], sin=sin[:, :, 0, :2], seq_dim=1, norm=True),

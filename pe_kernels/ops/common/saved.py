@@ -23,10 +23,17 @@ def load(ctx: Any) -> list[Kept]:
 
 
 def save_with_lists(ctx: Any, names: Sequence[str], lists: Sequence[str], record: Kept) -> None:
-    """For one record, in which the fields ``lists`` are lists of tensors."""
+    """For one record, in which the fields ``lists`` are lists of tensors.
+
+    It copies a tensor of inference mode, which autograd cannot keep, and torch's ops need not.
+    """
     ctx.lengths = {name: len(record[name]) for name in lists}
     entries = {f"{name}[{n}]": x for name in lists for n, x in enumerate(record.pop(name))}
-    save(ctx, [*names, *entries], record | entries)
+    record, names = record | entries, [*names, *entries]
+    for name in names:
+        if (x := record[name]) is not None and x.is_inference():
+            record[name] = x.clone()
+    save(ctx, names, record)
 
 
 def load_with_lists(ctx: Any) -> Kept:

@@ -54,7 +54,7 @@ def _of_table(
     args: EmbedSumArgs, terms: list[int], grad: Tensor, num_rows: int, dtype: torch.dtype
 ) -> Tensor:
     first, (*shape, width) = terms[0], grad.shape
-    ids = [args.ids[sum(args.is_lookup[:n])].expand(shape) for n in terms]
+    ids = [args.ids[sum(map(bool, args.is_lookup[:n]))].expand(shape) for n in terms]
     call = EmbedBackwardArgs(ids[0], grad, num_rows=num_rows, dtype=dtype, backend=args.backend)
     if len(ids) > 1:
         call.ids = torch.stack(ids).view(len(ids), math.prod(shape))

@@ -8,23 +8,26 @@ from pe_kernels.ops.add.schema import AddArgs
 from pe_kernels.ops.common import rows
 from pe_kernels.ops.embed.op import EMBED
 from pe_kernels.ops.embed.schema import EmbedArgs
-from pe_kernels.ops.embed_sum import reference
+from pe_kernels.ops.embed_sum import reference, schema
 from pe_kernels.ops.embed_sum.schema import EmbedSumArgs
 
 
 def embed_sum(args: EmbedSumArgs) -> Tensor:
+    schema.check_terms(args)
     parts = []
     for n, (term, ids) in enumerate(args.each_term()):
         if ids is not None:
             skipped = None if args.skipped_ids[n] < 0 else args.skipped_ids[n]
-            lookup = EmbedArgs(ids, term, padding_idx=skipped, sparse=args.sparse[n])
-            term = EMBED.run(lookup.replace(backend=args.backend))
+            lookup = EmbedArgs(ids, term, padding_idx=skipped, sparse=bool(args.sparse[n]))
+            try:
+                term = EMBED.run(lookup.replace(backend=args.backend))
+            except IndexError as error:
+                raise IndexError(f"in {schema.TERMS[n]}, {error}") from None
         parts.append(term.to(args.working_dtype))
     x = sum(parts[1:], parts[0] * args.factor)
-    last, seq_dim = x.dim() - 2, args.seq_dim
     call = AddArgs(x, args.table, **args.by_name(rows.RowArgs))
     call.scale, call.scales = 1.0, None
-    call.seq_dim = last if seq_dim is None else seq_dim + (seq_dim < 0) * (last + 1)
+    call.seq_dim = schema.sequence_dim(args, tuple(x.shape[:-1])) if x.dim() > 1 else None
     if args.spec != NONE or args.positions is not None:
         x = ADD.run(call.replace(dropout=0.0, seed=None))
     x = reference.norm(args, x)

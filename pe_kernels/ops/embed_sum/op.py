@@ -42,9 +42,9 @@ class EmbedSum(torch.autograd.Function):
             grad, partials = BACKWARD.run(
                 EmbedSumBackwardArgs(**kept, grad=grad, chunks=_chunks(grad))
             )
-            found["norm_weight"], found["norm_bias"] = partials.sum(0)
-            for name in found.keys() & ctx.wanted:
-                found[name] = found[name].to(kept[name].dtype)
+            for n, name in enumerate(("norm_weight", "norm_bias")):
+                if name in ctx.wanted:
+                    found[name] = partials[:, n].sum(0).to(kept[name].dtype)
         elif args.seed is not None:
             grad = EMBED_SUM.run(_dropout_alone(args, grad, ctx.work))
         if "table" in ctx.wanted:
@@ -63,7 +63,7 @@ def _chunks(grad: Tensor) -> int:
 
 
 def _dropout_alone(args: EmbedSumArgs, x: Tensor, dtype: torch.dtype) -> EmbedSumArgs:
-    call = EmbedSumArgs(terms=[x], ids=[], is_lookup=[False])
+    call = EmbedSumArgs(terms=[x], ids=[], is_lookup=[0])
     call.dropout, call.seed, call.dtype, call.backend = args.dropout, args.seed, dtype, args.backend
     return call
 

@@ -15,7 +15,7 @@ def _sum(args: EmbedSumArgs) -> Tensor:
     for n, (term, ids) in enumerate(args.each_term()):
         if ids is not None:
             skipped = None if args.skipped_ids[n] < 0 else args.skipped_ids[n]
-            term = reference.look_up(schema.IDS[n], ids, term, work, skipped, args.sparse[n])
+            term = reference.look_up(schema.IDS[n], ids, term, work, skipped, bool(args.sparse[n]))
         parts.append(term.to(work))
     total = sum(parts[1:], parts[0] * args.factor)
     return reference.encode(total, schema.tokens_of(args), parse(args.spec), args.table)

@@ -25,14 +25,14 @@ class EmbedSumArgs(rows.RowArgs):
     norm_bias: Tensor | None = None
     terms: Sequence[Tensor]  # a table for a lookup, and else rows
     ids: Sequence[Tensor]  # of each lookup
-    is_lookup: Sequence[bool]  # of each term
+    is_lookup: Sequence[int]  # of each term. jit.trace takes no list of bools
     norm: bool = False
     center: bool = False
     eps: float = 0.0
     dtype: torch.dtype = torch.float32
     # Of each term: the id that gets no gradient, or -1, and whether the gradient is sparse.
     skipped_ids: Sequence[int] = field(default=(-1,) * MAX_TERMS, metadata=PYTHON_ONLY)
-    sparse: Sequence[bool] = field(default=(False,) * MAX_TERMS, metadata=PYTHON_ONLY)
+    sparse: Sequence[int] = field(default=(0,) * MAX_TERMS, metadata=PYTHON_ONLY)
 
     def each_term(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         """With its ids."""
@@ -89,6 +89,13 @@ def tokens_of(args: EmbedSumArgs) -> Tokens:
     return Tokens.of_shape(token_shape(args), args)
 
 
+def sequence_dim(args: EmbedSumArgs, shape: tuple[int, ...]) -> int:
+    seq_dim = -1 if args.seq_dim is None else args.seq_dim
+    if not -len(shape) <= seq_dim < len(shape):
+        raise ValueError(f"seq_dim must be a dim of the tokens, {shape}, got {seq_dim}")
+    return seq_dim % len(shape)
+
+
 def check_terms(args: EmbedSumArgs) -> None:
     count = len(args.terms)
     if not 1 <= count <= MAX_TERMS:
@@ -96,7 +103,7 @@ def check_terms(args: EmbedSumArgs) -> None:
     checks.sequence("is_lookup", args.is_lookup, [count], "one for each term")
     for name in ("skipped_ids", "sparse"):
         checks.sequence(name, getattr(args, name), [count, MAX_TERMS], "one for each term")
-    checks.sequence("ids", args.ids, [sum(args.is_lookup)], "one for each lookup")
+    checks.sequence("ids", args.ids, [sum(map(bool, args.is_lookup))], "one for each lookup")
     first = args.terms[0]
     for n, (term, ids) in enumerate(args.each_term()):
         checks.operand(TERMS[n], term, checks.FLOATS, first.device)
@@ -116,12 +123,7 @@ def check(args: EmbedSumArgs) -> None:
         raise ValueError("spec must be an encoding that is added, got a rotary one")
     checks.dtype("dtype", args.dtype, checks.FLOATS)
     if args.spec != NONE or shape:
-        if (
-            not -len(shape)
-            <= (seq_dim := -1 if args.seq_dim is None else args.seq_dim)
-            < len(shape)
-        ):
-            raise ValueError(f"seq_dim must be a dim of the tokens, {shape}, got {seq_dim}")
+        sequence_dim(args, shape)
     elif args.offsets is not None:
         raise ValueError("offset must be an int for tokens with no dims, got a tensor")
     if args.token_numbers is not None:
