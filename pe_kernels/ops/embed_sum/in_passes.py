@@ -13,7 +13,10 @@ from pe_kernels.ops.embed_sum.schema import EmbedSumArgs
 
 
 def embed_sum(args: EmbedSumArgs) -> Tensor:
-    schema.check_terms(args)
+    terms, all_ids = (
+        [x.values() if x.is_nested else x for x in xs] for xs in (args.terms, args.ids)
+    )
+    schema.check_terms(args.replace(terms=terms, ids=all_ids))
     parts = []
     for n, (term, ids) in enumerate(args.each_term()):
         if ids is not None:
