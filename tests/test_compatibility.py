@@ -281,7 +281,11 @@ def test_stored_files_still_load(version):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(each, "layer") for each in VERSIONS[1:]] + [(each, "attention") for each in VERSIONS[2:]],
+    [
+        (version, name)
+        for first, name in enumerate(("layer", "attention", "encoder"), 1)
+        for version in VERSIONS[first:]
+    ],
 )
 def test_stored_layers_still_train(version, name):
     folder, fresh = stored.FOLDER / version, getattr(stored, name.title())()
@@ -334,7 +338,14 @@ def test_an_op_can_gain_an_argument():
 
 def test_a_new_pickle_names_no_file_of_ours():
     table = pe.RotaryTable(torch.ones(2), torch.ones(2), layout="half")
-    everything = (stored.build(), stored.Layer(), stored.Attention(), table, pe.embed)
+    everything = (
+        stored.build(),
+        stored.Layer(),
+        stored.Attention(),
+        stored.Encoder(),
+        table,
+        pe.embed,
+    )
     names = set(re.findall(rb"c(pe_kernels[\w.]*)\n", pickle.dumps(everything, protocol=2)))
     assert names == {b"pe_kernels"}
 

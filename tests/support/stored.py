@@ -81,6 +81,24 @@ class Attention(torch.nn.Module):
         return torch.cat((q, k, *joined), 2)
 
 
+class Encoder(torch.nn.Module):
+    """What 0.4.0 added: embed_sum and relative_attention."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(5, 16, padding_idx=0), pe.Learned(9, 16)
+        self.norm, self.dropout = torch.nn.LayerNorm(16), torch.nn.Dropout(0.25)
+        self.shared = torch.nn.Parameter(torch.rand(16))
+        self.alibi, self.relative = pe.ALiBi(2), pe.RelativeBias(2, num_buckets=8, max_distance=20)
+
+    def forward(self, ids):
+        modules = {"encoding": self.places, "norm": self.norm, "dropout": self.dropout}
+        x = pe.embed_sum((self.words, ids), self.shared, **modules, scale=2.0, offset=3)
+        x = x.view(1, 4, 2, 8).transpose(1, 2)
+        x = pe.relative_attention(x, x, x, self.relative, attn_mask=ids > 0, dropout_p=0.25)
+        return pe.relative_attention(x[:, :, 1:], x, x, self.alibi, is_causal=True, offset=1)
+
+
 class Rotation(torch.nn.Module):
     """Takes a RotaryTable, so that its program names that type."""
 
@@ -134,6 +152,16 @@ def patched_sinusoid_models():
         yield family, (model, pe.hf.patch(model), inputs, tiny.output(stock, **inputs))
 
 
+def patched_t5():
+    """On enough tokens for the patch to act, with the stock model's output."""
+    from tests.hf import tiny
+    from tests.support import tiny_t5
+
+    stock, inputs = tiny_t5.model("t5").eval(), tiny_t5.inputs("t5", 512, 3)
+    model = copy.deepcopy(stock)
+    return model, pe.hf.patch(model), inputs, tiny.output(stock, **inputs)
+
+
 def save_program(module, path, inputs=(IDS,)):
     program = torch.export.export(module, inputs)
     for node in program.graph.nodes:
@@ -151,9 +179,9 @@ def write(folder):
         "state_dict": model.state_dict(),
         "results": run(model),
         "table": (table, x, table(x)),
-        "patched": dict([*patched_models(), *patched_sinusoid_models()]),
+        "patched": dict([*patched_models(), *patched_sinusoid_models()], t5=patched_t5()),
     }
-    for name, layer in {"layer": Layer(), "attention": Attention()}.items():
+    for name, layer in {"layer": Layer(), "attention": Attention(), "encoder": Encoder()}.items():
         files[name] = layer
         files[f"{name}_state_dict"] = layer.state_dict()
         files[f"{name}_graph"] = torch.fx.symbolic_trace(layer)
