@@ -85,6 +85,11 @@ def test_widths(any_device, width):
         assert_close(found.cpu().double(), wanted, rtol=1e-4, atol=1e-4)
 
 
+def test_wide_rows_whose_sums_for_the_norm_take_several_steps(device):
+    layer, given = Layer(2048).to(device), inputs(3, 5, device)
+    assert_same_step(layer, layer.plain, layer, *given)
+
+
 def test_32_terms_in_one_table(device):
     table = torch.randn(40, 8, device=device).bfloat16().requires_grad_()
     ids = torch.randint(40, (32, 1, 30), device=device)

@@ -52,8 +52,10 @@ const Tensor& tokens_of(const Call& call, size_t n) {
 void check_terms(Call* call) {
   const size_t count = call->terms.size;
   const bool* const is_lookup = call->is_lookup.entries;
+  const size_t wanted = std::count(is_lookup, is_lookup + kMaxTerms, true);
+  const size_t given = call->given_ids.size;  // with no lookup, one unread entry may stand there
   if (count < 1 || count > kMaxTerms || call->is_lookup.size != count ||
-      call->given_ids.size != static_cast<size_t>(std::count(is_lookup, is_lookup + count, true))) {
+      (given != wanted && !(wanted == 0 && given == 1))) {
     refuse("terms must be 1 to 32, each with a flag, and each lookup with its ids");
   }
   const Tensor& first = call->terms.entries[0];

@@ -20,8 +20,8 @@ namespace {
   "Tensor? scales, Tensor? seed, Tensor? token_numbers, " PE_POSITIONS \
   ", float scale, float dropout"
 #define PE_NORMED "Tensor? table, Tensor? norm_weight, Tensor? norm_bias"
-#define PE_TERMS                                                                          \
-  PE_ROWS                                                                                 \
+#define PE_TERMS                                                                         \
+  PE_ROWS                                                                                \
   ", Tensor[] terms, Tensor[] ids, int[] is_lookup, bool norm, bool center, float eps, " \
   "ScalarType dtype"
 #define PE_Q_AND_K                                                                            \

@@ -68,8 +68,13 @@ def _dropout_alone(args: EmbedSumArgs, x: Tensor, dtype: torch.dtype) -> EmbedSu
     return call
 
 
-def _rearrange(args: Any, kernel: Callable[[Any], Any]) -> Any:
+def _rearrange(args: Any, cpp_op: Callable[[Any], Any]) -> Any:
     """Takes the tokens for a batch of sequences of one."""
+
+    def kernel(call: Any) -> Any:
+        """An AOTInductor package would pass None for an empty list."""
+        return cpp_op(call if call.ids else call.replace(ids=call.terms[:1]))
+
     if args.fits_cpp_op():
         return kernel(args)
     tokens, width = schema.tokens_of(args), args.terms[0].shape[-1]
@@ -79,7 +84,9 @@ def _rearrange(args: Any, kernel: Callable[[Any], Any]) -> Any:
         return x.expand(*shape, width).reshape(count, 1, width)
 
     own = args.replace(terms=[flat(x) if ids is None else x for x, ids in args.each_term()])
-    own.ids = [ids.expand(shape).reshape(count, 1) for ids in args.ids]
+    own.ids = [
+        ids.expand(shape).reshape(count, 1) for _, ids in args.each_term() if ids is not None
+    ]
     if args.spec == NONE:
         own = own.replace(offsets=None, seq_dim=1)
     else:

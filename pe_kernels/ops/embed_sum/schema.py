@@ -24,7 +24,7 @@ class EmbedSumArgs(rows.RowArgs):
     norm_weight: Tensor | None = None
     norm_bias: Tensor | None = None
     terms: Sequence[Tensor]  # a table for a lookup, and else rows
-    ids: Sequence[Tensor]  # of each lookup
+    ids: Sequence[Tensor]  # of each lookup. With no lookup, it may have one unread entry
     is_lookup: Sequence[int]  # of each term. jit.trace takes no list of bools
     norm: bool = False
     center: bool = False
@@ -103,7 +103,8 @@ def check_terms(args: EmbedSumArgs) -> None:
     checks.sequence("is_lookup", args.is_lookup, [count], "one for each term")
     for name in ("skipped_ids", "sparse"):
         checks.sequence(name, getattr(args, name), [count, MAX_TERMS], "one for each term")
-    checks.sequence("ids", args.ids, [sum(map(bool, args.is_lookup))], "one for each lookup")
+    lookups = sum(map(bool, args.is_lookup))
+    checks.sequence("ids", args.ids, [lookups] if lookups else [0, 1], "one for each lookup")
     first = args.terms[0]
     for n, (term, ids) in enumerate(args.each_term()):
         checks.operand(TERMS[n], term, checks.FLOATS, first.device)
