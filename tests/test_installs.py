@@ -103,4 +103,6 @@ def test_without_any_compiler(sources, environment):
     assert "built without its cpu library: no C++ compiler" in log
     assert "built without its cuda library" in log
     report = python("-m", "pe_kernels", "check")
-    assert "libpe_cpu.so is missing" in report and "reference  ok" in report
+    assert (
+        "libpe_cpu.so could not be built: no C++ compiler" in report and "reference  ok" in report
+    )

@@ -25,6 +25,12 @@ class Case:
     gradients: dict = field(default_factory=dict)  # of `loss`, by an expression for each leaf
 
 
+def needs_the_cache_argument():
+    pytest.importorskip(
+        "transformers", minversion="5.27", reason="`cache=` needs transformers 5.27"
+    )
+
+
 def loss(y):
     return y.sin().sum()
 
@@ -390,9 +396,7 @@ def layer_names():
 
 def decoder_case(network, names, *children):
     """What a decoder feeds its first layer for ``ids``, after ``PAST`` cached tokens."""
-    pytest.importorskip(
-        "transformers", minversion="5.27", reason="`cache=` needs transformers 5.27"
-    )
+    needs_the_cache_argument()
     names["mask"] = torch.cat((torch.ones(B, PAST, dtype=torch.long), names["mask"]), 1)
     before = torch.full((len(names["ids"]), PAST), 2)
     cache = randomized(network)(input_ids=before, use_cache=True).past_key_values
@@ -536,6 +540,8 @@ def without_projections(attention, new):
 @model("T5 decoder", decoder=True, past=PAST)
 @torch.enable_grad()
 def t5(decoder, past):
+    if decoder:
+        needs_the_cache_argument()
     names, new, cache, x = attention_inputs(HEADS, 150, past)
     config = configure("T5", d_model=4 * HEADS, d_kv=4, num_heads=HEADS, is_decoder=decoder)
     own = without_projections(code("t5").T5Attention(config, True, layer_idx=0), new)

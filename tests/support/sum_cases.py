@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 import pe_kernels as pe
-from tests.support import cases, draws, masks
+from tests.support import backends, cases, draws, masks
 from tests.support.norm_cases import roundings
 from tests.support.oracle import DTYPES, assert_rounded
 
@@ -40,7 +40,9 @@ class Call:
         ids, padding = torch.randint(len(weight), shape), None
         if rng.random() < 0.5:
             padding = rng.choice([None, 0, len(weight) - 1])
-            table = nn.Embedding(*weight.shape, padding, sparse=rng.random() < 0.2, device="meta")
+            # On the mock, torch cannot add up a table's sparse gradients.
+            sparse = rng.random() < 0.2 and not (backends.MOCK and weight.is_cuda)
+            table = nn.Embedding(*weight.shape, padding, sparse=sparse, device="meta")
             table.weight = weight
         given = draws.scatter(rng, ids.to(rng.choice([torch.int64, torch.int32])), self.device)
         return (table, given), functional.embedding(ids, self.twins[weight], padding)
