@@ -117,7 +117,9 @@ def check(rng, device):
 
     leaves = [x for x in call.twins if x.requires_grad]
     found = torch.autograd.grad(y, leaves, grad, allow_unused=True) if y.requires_grad else ()
-    additions = roundings(count * total[..., :1].numel())
+    summed = count * total[..., :1].numel()
+    # A broadcast gradient adds one value again and again, so its roundings need not cancel.
+    additions = 1 + summed / 4 if 0 in grad.stride()[:-1] else roundings(summed)
     for leaf, actual in zip(leaves, found, strict=False):
         twin, is_of_norm = call.twins[leaf], norm is not None and leaf in set(norm.parameters())
         if is_of_norm:
