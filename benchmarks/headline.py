@@ -42,7 +42,7 @@ def who_gains(runs: dict[str, Row]) -> str:
         for rows in ([row for row in trained if row not in dropping], dropping)
     )
     peaks = [row["peak_megabytes"] for row in dropping]
-    saved = _span([100 * (1 - each["ours"] / each["eager"]) for each in peaks], 0)
+    peak = _span([each["ours"] / each["eager"] for each in peaks], 1)
     t5 = attention("T5's bias")
     lines = [
         [
@@ -64,7 +64,7 @@ def who_gains(runs: dict[str, Row]) -> str:
             "[`embed_sum`](docs/input-layers.md)",
             f"{plain}; with dropout {dropped}",
             f"{mean_ratio(select(sums, 'sums step'), 'eager'):.2f}, in a small BERT",
-            f"{saved}% less at the layer's peak, with dropout",
+            f"The layer's peak is {peak} of eager's",
         ],
         [
             "Rotary alone (Llama)",

@@ -38,7 +38,7 @@ def _cells(row: Row) -> dict[str, str]:
     label = {"Work": row["workload"], "dtype": row["dtype"], "Mode": row["pass"]}
     if row["suite"] == "counts":
         found = {name.title(): str(each) for name, each in row["counts"].items()}
-        return label | found | {"Fewer by": f"{saving(row):.0%}"}
+        return label | found | {"Fewer by": f"{round(100 * saving(row))}%"}
     times = {f"{name.title()}, ms": f"{x[1] / 1000:.1f}" for name, x in row["microseconds"].items()}
     low, median, high = row["speed_up"]
     return label | times | {"Speed-up": f"{median:.2f} ({low:.2f} to {high:.2f})"}
