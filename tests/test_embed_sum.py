@@ -233,6 +233,15 @@ def test_the_norms_gradients_are_tensors_of_their_own():
     assert weight.untyped_storage().data_ptr() != bias.untyped_storage().data_ptr()
 
 
+def test_max_norm_cannot_rewrite_an_earlier_term():
+    table, ids = nn.Embedding(5, 8, max_norm=1.0), torch.arange(5)
+    before = table.weight.detach().clone()
+    with pytest.raises(ValueError, match=r"terms\[1\] must not rewrite the weight of terms\[0\]"):
+        pe.embed_sum((table.weight, ids), (table, ids))
+    assert torch.equal(table.weight, before)
+    assert_close(pe.embed_sum(table.weight[ids], (table, ids)), before + table(ids))
+
+
 def test_a_quantised_table_is_called():
     quantization = pytest.importorskip("torchao.quantization")
     layer, given = Layer(32), inputs()

@@ -111,6 +111,7 @@ def _summing(terms: Any) -> EmbedSumArgs:
             if (weight := _plain_weight(table := term)) is not None:
                 term, skipped, is_sparse = weight, table.padding_idx, table.sparse
             elif isinstance(term, nn.Module):
+                _check_renorm(term, tensors)
                 term, ids = term(ids), None
             elif private.is_quantised(term):
                 term, ids = functional.embedding(ids, term), None
@@ -131,6 +132,17 @@ def _summing(terms: Any) -> EmbedSumArgs:
                 checks.dtype(f"the dtype of {TERMS[at]}", tensors[at].dtype, checks.FLOATS)
             args.dtype = torch.promote_types(args.dtype, each.dtype)
     return args
+
+
+def _check_renorm(table: nn.Module, earlier: list[Tensor]) -> None:
+    """Its call would rewrite rows that the pass has yet to read for an earlier term."""
+    if isinstance(table, nn.Embedding) and table.max_norm is not None:
+        for name, x in zip(TERMS, earlier, strict=False):
+            if x is table.weight:
+                raise ValueError(
+                    f"{TERMS[len(earlier)]} must not rewrite the weight of {name}, got a table "
+                    f"with max_norm={table.max_norm} that shares it. Look {name} up before the call"
+                )
 
 
 def _plain_weight(table: Any) -> Tensor | None:
