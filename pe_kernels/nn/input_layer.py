@@ -101,7 +101,8 @@ def _run(args: EmbedSumArgs, scale: float, dropout: float = 0.0) -> Tensor:
 
 def _summing(terms: Any) -> EmbedSumArgs:
     """A call that only adds them, with the dtype that torch would give."""
-    tensors, all_ids, is_lookup, skipped_ids, sparse = [], [], [], [], []
+    tensors: list[Tensor] = []
+    all_ids, is_lookup, skipped_ids, sparse = [], [], [], []
     for n, term in enumerate(terms):
         ids, skipped, is_sparse = None, None, False
         if type(term) is tuple or type(term) is list:
