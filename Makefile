@@ -22,14 +22,18 @@ export TORCH_CUDA_ARCH_LIST ?= $(if $(shell nvidia-smi -L 2>/dev/null),,9.0)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-slow lint sanitize stress faults bench report wheel clean
-.PHONY: test-mock test-mock-all bench-patch bench-host
+.PHONY: test-thorough test-mock test-mock-all bench-patch bench-host
 .PHONY: test-newest bench-small bench-angles bench-projections bench-attention bench-sums sweep gpu gpu-rehearsal gpu-library
 
 demo: $(VENV)/cpu-library
 	$(BIN)/python examples/train.py $(ARGS)
 
+# With ARGS, such as a file of tests, the thorough ones among them run too.
 test: $(VENV)/libraries
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) $(or $(ARGS),-m "not thorough")
+
+test-thorough: $(VENV)/libraries
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL) -m thorough $(ARGS)
 
 # Flux2 is newer than the oldest diffusers, and so are the classes in the stored patched models.
 OLDEST_HF := tests/hf/test_families.py::test_matches_stock \

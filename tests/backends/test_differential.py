@@ -26,6 +26,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CHECKS)
 def test_drawn_calls(any_device, name):
     check, counts = CHECKS[name]

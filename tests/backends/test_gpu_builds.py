@@ -18,6 +18,8 @@ from pe_kernels.core import libraries
 from pe_kernels.core.spec import KINDS
 from tests.support import backends, builds, cases, processes
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def triton():

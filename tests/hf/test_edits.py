@@ -320,6 +320,7 @@ def subclass(base, method):
     return cls
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(24))
 def test_random_edits_of_code(seed, monkeypatch):
     draw = random.Random(seed)

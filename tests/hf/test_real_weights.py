@@ -9,6 +9,8 @@ import pe_kernels as pe
 from pe_kernels import hf
 from tests.hf import tiny
 
+pytestmark = pytest.mark.thorough
+
 transformers = tiny.transformers
 TEXT = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down"
 

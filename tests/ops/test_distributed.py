@@ -12,6 +12,8 @@ if not (torch.distributed.is_available() and torch.distributed.is_gloo_available
 
 from tests.ops.ranks import launch
 
+pytestmark = pytest.mark.thorough
+
 ROOT = pathlib.Path(__file__).parents[2]
 SLOW = {"out[True]", "compiled_rotation[inductor]", "compiled_for_changing_lengths_and_offsets"}
 SLOW |= {"compiled_embedding[width]", "compiled_parallel_style_with_a_learned_table"}

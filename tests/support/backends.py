@@ -184,4 +184,5 @@ def needs_room(device):
 
 def parameters(labels):
     on_gpu = ("triton", "cuda", "reference-gpu") if GPU else ()
-    return [pytest.param(each, marks=[pytest.mark.gpu] * (each in on_gpu)) for each in labels]
+    marks = dict.fromkeys(on_gpu, pytest.mark.gpu) | dict.fromkeys(VARIANTS, pytest.mark.thorough)
+    return [pytest.param(each, marks=marks.get(each, ())) for each in labels]
