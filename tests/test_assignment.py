@@ -221,6 +221,24 @@ def test_a_subclass_cannot_reuse_our_names(kind, name, value, inside):
         setattr(Own(), name, value)
 
 
+@pytest.mark.parametrize("own", [2.0, property(lambda self: 2.0)], ids=["number", "property"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (pe.ALiBi, "slopes"),
+        (pe.Rotary, "frequencies"),
+        (pe.Sinusoidal, "base"),
+        (pe.LearnedRotary, "gain"),
+        (pe.Embedding, "dropout"),
+    ],
+)
+def test_a_subclass_cannot_override_a_setting(kind, name, own):
+    with pytest.raises(TypeError, match=f"^{name} cannot be overridden"):
+        type("Own", (kind,), {name: own})
+    with pytest.raises(TypeError, match=f"^{name} cannot be overridden"):
+        type("Own", (type("Mixin", (), {name: own}), kind), {})
+
+
 def test_a_constructor_assigns_a_setting_as_anyone_does():
     class Dropping(pe.Embedding):
         def __init__(self):

@@ -32,6 +32,16 @@ class Setting(Generic[Value]):
 
 
 class Module(nn.Module):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__:
+            for name, ours in vars(base).items():
+                if isinstance(ours, Setting) and not isinstance(own := getattr(cls, name), Setting):
+                    raise TypeError(
+                        f"{name} cannot be overridden, got {own!r:.80} in {cls.__name__}: the "
+                        f"result would ignore it. Use the constructor or forward. {RENAME}"
+                    )
+
     def __setattr__(self, name: str, value: Any) -> None:
         setting = getattr(type(self), name, None)
         if not isinstance(setting, Setting):
