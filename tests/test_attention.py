@@ -419,6 +419,7 @@ Q, K = torch.zeros(2, 4, 3, 8), torch.zeros(2, 2, 5, 8)
         ({"v": K.half()}, TypeError, "the dtype of v must be one of float32, got torch.float16"),
         ({"k": K.to("meta")}, ValueError, "k must be on cpu"),
         ({"bias": None}, TypeError, "bias must be an ALiBi, a RelativeBias or a tensor"),
+        ({"bias": pe.Rotary(8, layout="half")}, TypeError, "bias must be an ALiBi.* got Rotary"),
         ({"bias": pe.ALiBi(1)}, ValueError, "bias must have q's 4 heads, got 1"),
         ({"bias": pe.ALiBi(4).to("meta")}, ValueError, "bias must be on cpu, like q, got meta"),
         ({"bias": torch.zeros(4, 8)}, ValueError, r"which is \(4 or 1, 7\), got \(4, 8\)"),

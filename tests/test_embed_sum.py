@@ -233,13 +233,25 @@ def test_the_norms_gradients_are_tensors_of_their_own():
     assert weight.untyped_storage().data_ptr() != bias.untyped_storage().data_ptr()
 
 
-def test_max_norm_cannot_rewrite_an_earlier_term():
-    table, ids = nn.Embedding(5, 8, max_norm=1.0), torch.arange(5)
-    before = table.weight.detach().clone()
-    with pytest.raises(ValueError, match=r"terms\[1\] must not rewrite the weight of terms\[0\]"):
-        pe.embed_sum((table.weight, ids), (table, ids))
-    assert torch.equal(table.weight, before)
-    assert_close(pe.embed_sum(table.weight[ids], (table, ids)), before + table(ids))
+@pytest.mark.parametrize("wrap", [lambda table: table, nn.Sequential], ids=["table", "wrapped"])
+@pytest.mark.parametrize(
+    "alias",
+    [lambda w: w, lambda w: w[:5], torch.detach, nn.Embedding.from_pretrained],
+    ids=["weight", "view", "detached", "module"],
+)
+def test_an_earlier_term_is_read_before_max_norm_rewrites_its_rows(alias, wrap):
+    table, ids, x = nn.Embedding(6, 8, max_norm=1.0), torch.arange(5), torch.randn(8)
+    rows = table.weight.detach()[ids]
+    y = pe.embed_sum((alias(table.weight), ids), x, (wrap(table), ids), scale=2.0)
+    assert_close(y, 2 * rows + x + rows / rows.norm(dim=-1, keepdim=True))
+
+
+def test_a_table_and_an_encoding_in_each_others_place():
+    table, ids = nn.Embedding(5, 8), torch.arange(5)
+    with pytest.raises(TypeError, match=r"terms\[1\] must be a table.* encoding=, got Learned"):
+        pe.embed_sum((table, ids), (pe.Learned(5, 8), ids))
+    with pytest.raises(TypeError, match=r"encoding must be one that adds.* got Embedding"):
+        pe.embed_sum((table, ids), encoding=table)
 
 
 def test_a_quantised_table_is_called():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pe_kernels.core import backends, checks, private, symbols, tracers
 from pe_kernels.nn import bias as biases
+from pe_kernels.nn.encoding import Encoding
 from pe_kernels.ops.attention import reference, schema
 from pe_kernels.ops.attention.op import ATTENTION
 from pe_kernels.ops.common import rows
@@ -132,7 +133,7 @@ def _bias_and_mask(
                 f"{tuple(bias.shape)}"
             )
         return bias[None], mask
-    if not isinstance(bias, nn.Module) or type(bias) is nn.Embedding:
+    if not isinstance(bias, nn.Module) or type(bias) is nn.Embedding or isinstance(bias, Encoding):
         raise checks.wrong_type("bias", bias, "an ALiBi, a RelativeBias or a tensor")
     if isinstance(bias, biases.Bias) and symbols.holds(bias.num_heads != heads):
         raise ValueError(f"bias must have q's {heads} heads, got {bias.num_heads}")

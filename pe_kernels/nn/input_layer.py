@@ -102,7 +102,9 @@ def _run(args: EmbedSumArgs, scale: float, dropout: float = 0.0) -> Tensor:
 def _summing(terms: Any) -> EmbedSumArgs:
     """A call that only adds them, with the dtype that torch would give."""
     tensors: list[Tensor] = []
-    all_ids, is_lookup, skipped_ids, sparse = [], [], [], []
+    all_ids: list[Tensor] = []
+    is_lookup: list[int] = []
+    skipped_ids, sparse = [], []
     for n, term in enumerate(terms):
         ids, skipped, is_sparse = None, None, False
         if type(term) is tuple or type(term) is list:
@@ -111,11 +113,13 @@ def _summing(terms: Any) -> EmbedSumArgs:
             term, ids = term[0], checks.tensor(IDS[n], term[1])
             if (weight := _plain_weight(table := term)) is not None:
                 term, skipped, is_sparse = weight, table.padding_idx, table.sparse
-            elif isinstance(term, nn.Module):
-                _check_renorm(term, tensors)
-                term, ids = term(ids), None
-            elif private.is_quantised(term):
-                term, ids = functional.embedding(ids, term), None
+            elif isinstance(term, Encoding) and term._is_fusable():
+                raise checks.wrong_type(TERMS[n], term, "a table, as an encoding goes in encoding=")
+            elif isinstance(term, nn.Module) or private.is_quantised(term):
+                if all_ids and _rewrites_rows(term):  # earlier tables may share them: read first
+                    read = [_looked_up(*terms[i]) if is_lookup[i] else tensors[i] for i in range(n)]
+                    return _summing([*read, *terms[n:]])
+                term, ids = _looked_up(term, ids), None
         if not isinstance(term, Tensor):
             raise checks.wrong_type(TERMS[n], term, "a tensor, or (table, ids) for a module too")
         tensors.append(term)
@@ -135,15 +139,13 @@ def _summing(terms: Any) -> EmbedSumArgs:
     return args
 
 
-def _check_renorm(table: nn.Module, earlier: list[Tensor]) -> None:
-    """Its call would rewrite rows that the pass has yet to read for an earlier term."""
-    if isinstance(table, nn.Embedding) and table.max_norm is not None:
-        for name, x in zip(TERMS, earlier, strict=False):
-            if x is table.weight:
-                raise ValueError(
-                    f"{TERMS[len(earlier)]} must not rewrite the weight of {name}, got a table "
-                    f"with max_norm={table.max_norm} that shares it. Look {name} up before the call"
-                )
+def _looked_up(table: Any, ids: Tensor) -> Tensor:
+    return table(ids) if isinstance(table, nn.Module) else functional.embedding(ids, table)
+
+
+def _rewrites_rows(table: Any) -> bool:
+    parts = table.modules() if isinstance(table, nn.Module) else ()
+    return any(getattr(part, "max_norm", None) is not None for part in parts)
 
 
 def _plain_weight(table: Any) -> Tensor | None:
@@ -155,7 +157,8 @@ def _plain_weight(table: Any) -> Tensor | None:
 
 
 def _take_encoding(args: EmbedSumArgs, encoding: Any) -> bool:
-    if not isinstance(encoding, nn.Module) or rotation_in(encoding) is not None:
+    is_callable = isinstance(encoding, nn.Module) and type(encoding) is not nn.Embedding
+    if not is_callable or rotation_in(encoding) is not None:
         raise checks.wrong_type("encoding", encoding, "one that adds, such as a Sinusoidal")
     if not isinstance(encoding, Encoding):
         for part in encoding.modules():
