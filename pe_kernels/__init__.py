@@ -22,7 +22,7 @@ from pe_kernels.nn.rotary import Rotary
 from pe_kernels.nn.rotary_table import RotaryTable
 from pe_kernels.nn.sinusoidal import Sinusoidal
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ALiBi",
